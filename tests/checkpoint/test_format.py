@@ -22,11 +22,11 @@ from tests.ranks import run_ranks
 FIXTURES = Path(__file__).with_name("format-1")
 
 
-def make_objects():
+def make_objects(shard=True):
     model = nn.Linear(2, 3, bias=False)
     with torch.no_grad():
         model.weight.zero_()
-    if pyutils.dist.is_enabled():
+    if shard and pyutils.dist.is_enabled():
         fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
     return {
         "model": model,
@@ -39,9 +39,9 @@ def make_objects():
     }
 
 
-def write(directory):
+def write(directory, shard=True):
     """This is how the fixtures were made, in one process and on two ranks."""
-    rank, objects = pyutils.dist.get_rank(), make_objects()
+    rank, objects = pyutils.dist.get_rank(), make_objects(shard)
     logits = objects["model"](torch.tensor([1.0, 2.0]))
     (logits @ torch.tensor([-4.0, -8.0, -12.0])).backward()
     objects["optim"].step()
@@ -56,8 +56,8 @@ def write(directory):
     pyutils.Checkpointer(directory, objects).save(12, metric=0.5)
 
 
-def check(directory, same_world_size=True):
-    rank, objects = pyutils.dist.get_rank(), make_objects()
+def check(directory, same_world_size=True, shard=True):
+    rank, objects = pyutils.dist.get_rank(), make_objects(shard)
     assert pyutils.Checkpointer(directory, objects).restore("best") == 12
     weight = torch.tensor([[2.0, 4.0], [4.0, 8.0], [6.0, 12.0]])
     momentum = objects["optim"].state[objects["model"].weight]["momentum_buffer"]
@@ -81,9 +81,14 @@ def test_two_ranks():
     run_ranks(check, FIXTURES / "two-ranks")
 
 
-def test_two_ranks_in_one_process():
+def test_two_unsharded_ranks():
+    run_ranks(check, FIXTURES / "two-replicas", True, False)
+
+
+@pytest.mark.parametrize("name", ["two-ranks", "two-replicas"])
+def test_two_ranks_in_one_process(name):
     with pytest.warns(UserWarning, match="saved by 2 ranks"):
-        check(FIXTURES / "two-ranks", same_world_size=False)
+        check(FIXTURES / name, same_world_size=False)
 
 
 def test_a_run_goes_on_in_the_same_directory(tmp_path):

@@ -1,0 +1,93 @@
+"""What each release offered and stored still works. `record.py` made the folders."""
+
+import json
+import pkgutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import pyutils
+from tests.release import names, objects
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/names.json"))
+POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def recorded(release):
+    return json.loads((release / "names.json").read_text())
+
+
+def breaks(old, new):
+    """The parameters through which a call that fits ``old`` could fail or differ in ``new``."""
+    current = {name: (index, kind, default) for index, (name, kind, default) in enumerate(new)}
+    broken = []
+    for index, (name, kind, default) in enumerate(old):
+        new_index, new_kind, new_default = current.pop(name, (None, None, None))
+        reachable = new_kind == kind or (new_kind == POSITIONAL[1] and "VAR" not in kind)
+        moved = kind in POSITIONAL and new_index != index
+        if not reachable or moved or default not in (None, new_default):
+            broken.append(name)
+    return broken + [n for n, (_, kind, d) in current.items() if d is None and "VAR" not in kind]
+
+
+@pytest.mark.parametrize(
+    ("new", "broken"),
+    [
+        (lambda a, b=1, c=2, d=3, **more: None, []),
+        (lambda a, *, c=2: None, ["b"]),
+        (lambda a, d=0, b=1, *, c=2: None, ["b"]),
+        (lambda a, b=1, *, c=3: None, ["c"]),
+        (lambda a, *, b=1, c=2, d: None, ["b", "d"]),
+    ],
+)
+def test_a_break_is_noticed(new, broken):
+    old = names.parameters(lambda a, b=1, *, c=2: None)
+    assert breaks(old, names.parameters(new)) == broken
+
+
+def test_every_call_still_fits(recorded):
+    for name, old in recorded["signatures"].items():
+        value = pkgutil.resolve_name(name)
+        assert old is None or breaks(old, names.parameters(value)) == [], name
+
+
+def test_every_import_path_leads_to_the_same_object(recorded):
+    for path, shortest in recorded["import_paths"].items():
+        module, _, name = path.rpartition(".")
+        assert pkgutil.resolve_name(f"{module}:{name}") is pkgutil.resolve_name(shortest), path
+
+
+def test_a_star_import_gives_no_less(recorded):
+    assert set(recorded["star"]) <= set(pyutils.__all__)
+
+
+def test_documented_ops_keep_their_arguments(recorded):
+    for name, schema in recorded["ops"].items():
+        current = getattr(torch.ops.pyutils, name).default._schema
+        assert current.is_backward_compatible_with(torch._C.parse_schema(schema))
+
+
+def test_saved_functions_and_classes(release):
+    for name, value in torch.load(release / "functions.pt", weights_only=False).items():
+        assert value is pkgutil.resolve_name(name)
+
+
+@pytest.mark.parametrize("name", objects.CASES)
+def test_saved_objects_give_the_same_results(release, name, backend, tmp_path):
+    _, use = objects.CASES[name]
+    expected = torch.load(release / "results.pt")[name]
+    torch.save(torch.load(release / f"{name}.pt", weights_only=False), tmp_path / "again.pt")
+    for path in (release / f"{name}.pt", tmp_path / "again.pt"):
+        torch.testing.assert_close(use(torch.load(path, weights_only=False)), expected)
+
+
+def test_a_saved_loss_module_opens_once_its_class_is_allowed(release):
+    with torch.serialization.safe_globals([pyutils.LabelSmoothingCrossEntropy, set]):
+        assert torch.load(release / "loss.pt").smoothing == 0.1
