@@ -26,35 +26,22 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 # The oldest torch that the binaries run on. Defining it also bars every unstable header.
 set(STABLE_ABI TORCH_TARGET_VERSION=0x020b000000000000)
 
-add_library(ops OBJECT
-  csrc/cpu/pad_strided.cpp
-  csrc/cpu/runtime.cpp
-  csrc/ops/backend.cpp
-  csrc/ops/cross_entropy.cpp
-  csrc/ops/ema.cpp
-  csrc/ops/ema_pairs.cpp
-  csrc/ops/pad.cpp)
+# These two are built once. The rest of csrc/cpu is built for each instruction set.
+set(PORTABLE_CPU_SOURCES ${PROJECT_SOURCE_DIR}/csrc/cpu/pad_strided.cpp ${PROJECT_SOURCE_DIR}/csrc/cpu/runtime.cpp)
+file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+list(REMOVE_ITEM KERNEL_SOURCES ${PORTABLE_CPU_SOURCES})
+file(GLOB OP_SOURCES CONFIGURE_DEPENDS csrc/ops/*.cpp)
+file(GLOB BINDING_SOURCES CONFIGURE_DEPENDS csrc/python/*.cpp)
+
+add_library(ops OBJECT ${PORTABLE_CPU_SOURCES} ${OP_SOURCES})
 target_compile_definitions(ops PRIVATE ${STABLE_ABI})
 
-pybind11_add_module(_C NO_EXTRAS
-  csrc/python/array_reader.cpp
-  csrc/python/column.cpp
-  csrc/python/dict_splitter.cpp
-  csrc/python/ema.cpp
-  csrc/python/module.cpp
-  csrc/python/number_reader.cpp
-  csrc/python/pad.cpp
-  csrc/python/tensor_reader.cpp)
+pybind11_add_module(_C NO_EXTRAS ${BINDING_SOURCES})
 target_link_libraries(_C PRIVATE ops "${TORCH_CPU_LIBRARY}" ${CMAKE_DL_LIBS})
 install(TARGETS _C DESTINATION .)
 
 function(add_cpu_kernels isa)
-  add_library(kernels_${isa} OBJECT
-    csrc/cpu/cross_entropy_backward.cpp
-    csrc/cpu/cross_entropy_forward.cpp
-    csrc/cpu/ema.cpp
-    csrc/cpu/kernels.cpp
-    csrc/cpu/pad.cpp)
+  add_library(kernels_${isa} OBJECT ${KERNEL_SOURCES})
   target_compile_definitions(kernels_${isa} PRIVATE PYUTILS_ISA=${isa})
   # -fopenmp-simd honours `omp simd` and nothing else: it brings in no OpenMP runtime.
   target_compile_options(kernels_${isa} PRIVATE -O2 -ffp-contract=fast -fopenmp-simd $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-pass-failed> ${ARGN})

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import pyutils
+from pyutils._core import torch_compat
 from pyutils.ops import native
 
 TOLERANCE = 1e-5
@@ -33,7 +34,7 @@ def check_ema(device: torch.device) -> Check:
         pyutils.ema_update_(averages, weights, 0.9)
 
     def theirs() -> None:
-        torch._foreach_lerp_(averages, weights, 0.1)
+        torch_compat.foreach_lerp_(averages, weights, 0.1)
 
     ours()
     return Check([torch.cat(averages)], [exact], ours, theirs, "_foreach_lerp_")

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from pyutils._atomic import Replacement, atomic_write, make_directories
+from pyutils._core.atomic import Replacement, atomic_write, make_directories
 from tests.faults import Disk, Killed, file_size_limit, kill_when_ready, names
 
 NEW = b"new" * 10_000

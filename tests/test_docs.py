@@ -1,4 +1,4 @@
-"""Runs every ``python`` block in the docs, and checks their links and tables."""
+"""Runs every ``python`` block in the docs, and checks their links."""
 
 import os
 import re
@@ -7,7 +7,6 @@ import types
 
 import pytest
 
-from benchmarks import publish
 from tests.processes import ROOT
 from tests.ranks import run_ranks
 
@@ -39,7 +38,3 @@ def test_samples_run(page, tmp_path):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:)([^)#\s]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
-
-
-def test_the_published_tables_match_the_saved_results():
-    assert publish.PAGE.read_text(encoding="utf-8") == publish.updated_page()

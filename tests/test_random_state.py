@@ -4,7 +4,7 @@ import random
 import numpy as np
 import torch
 
-from pyutils._random_state import get_random_state, set_random_state
+from pyutils._core.random_state import get_random_state, set_random_state
 
 
 def draw():

@@ -8,13 +8,8 @@ set(CMAKE_CUDA_STANDARD 20)
 
 find_library(TORCH_CUDA_LIBRARY torch_cuda PATHS "${TORCH_DIR}/lib" NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH REQUIRED)
 
-add_library(pyutils_cuda MODULE
-  cross_entropy_backward.cu
-  cross_entropy_forward.cu
-  diagnosis.cu
-  ema.cu
-  library.cpp
-  pad.cu)
+file(GLOB CUDA_SOURCES CONFIGURE_DEPENDS *.cu *.cpp)
+add_library(pyutils_cuda MODULE ${CUDA_SOURCES})
 set_target_properties(pyutils_cuda PROPERTIES
   # The runtime that torch has loaded, so that the two agree on the current device.
   CUDA_RUNTIME_LIBRARY Shared

@@ -14,10 +14,18 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from pyutils._atomic import StrPath, as_path
-from pyutils._checks import check_choice, check_int
-from pyutils._random_state import get_random_state, set_random_state
-from pyutils._wrappers import unwrap
+from pyutils._core.atomic import StrPath, as_path
+from pyutils._core.checks import check_choice, check_int
+from pyutils._core.random_state import get_random_state, set_random_state
+from pyutils._core.ranks import (
+    gather_objects,
+    gather_results,
+    get_rank,
+    get_world_size,
+    is_enabled,
+    is_main_process,
+)
+from pyutils._core.wrappers import unwrap
 from pyutils.checkpoint._data_loaders import generator_state, resume_loader
 from pyutils.checkpoint._loading import load_optimizer, load_state
 from pyutils.checkpoint._manifest import Checksums, Manifest
@@ -32,8 +40,6 @@ from pyutils.checkpoint._ranks import (
 from pyutils.checkpoint._serialization import DamagedCheckpointError, warn_if_refused
 from pyutils.checkpoint._store import Store
 from pyutils.checkpoint._tree import snapshot
-from pyutils.dist._collectives import gather_objects, gather_results
-from pyutils.dist._group import get_rank, get_world_size, is_enabled, is_main_process
 
 
 class Checkpointer:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from pyutils._random_state import get_random_state, set_random_state
+from pyutils._core.random_state import get_random_state, set_random_state
 
 
 def generator_state(loader: DataLoader) -> torch.Tensor | None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pyutils._atomic import (
+from pyutils._core.atomic import (
     Replacement,
     StrPath,
     as_path,
@@ -18,10 +18,10 @@ from pyutils._atomic import (
     errors_naming,
     make_directories,
 )
-from pyutils._wrappers import unwrap
+from pyutils._core.ranks import is_main_process
+from pyutils._core.wrappers import unwrap
 from pyutils.checkpoint._loading import load_optimizer, load_state
 from pyutils.checkpoint._serialization import load, save, unmasked_write_errors, warn_if_refused
-from pyutils.dist._group import is_main_process
 
 
 def save_on_master(*args: Any, **kwargs: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from pyutils._wrappers import match_names, strip_prefixes
+from pyutils._core.wrappers import match_names, strip_prefixes
 
 _OPTIMIZER_STATE = ("state", "param_groups")
 

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pyutils._atomic import errors_naming, sync_file
+from pyutils._core.atomic import errors_naming, sync_file
 from pyutils.checkpoint._serialization import (
     READ_SIZE,
     DamagedCheckpointError,

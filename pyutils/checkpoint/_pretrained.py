@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from pyutils._atomic import StrPath, as_path
-from pyutils._wrappers import match_names, strip_prefixes
+from pyutils._core.atomic import StrPath, as_path
+from pyutils._core.wrappers import match_names, strip_prefixes
 from pyutils.checkpoint._files import load_dict
 
 # Where self-supervised methods keep the backbone. The earlier one wins a tie.

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from pyutils._nested import KeyPath, leaves_by_path, map_by_path
-from pyutils._sharding import is_sharded
+from pyutils._core.nested import KeyPath, leaves_by_path, map_by_path
+from pyutils._core.sharding import is_sharded
 from pyutils.checkpoint._manifest import FORMAT, Checksums, create_file
 from pyutils.checkpoint._serialization import load
 from pyutils.checkpoint._tree import is_dense, replace_leaves

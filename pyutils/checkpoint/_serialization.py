@@ -17,8 +17,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from pyutils._atomic import StrPath, atomic_write, errors_naming
-from pyutils.oom import is_oom_error
+from pyutils._core.atomic import StrPath, atomic_write, errors_naming
+from pyutils._core.memory import is_oom_error
 
 READ_SIZE = 1 << 20
 

@@ -14,10 +14,10 @@ import torch.distributed.tensor as dtensor
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
-from pyutils._nested import KeyPath, leaves_by_path
-from pyutils._wrappers import strip_prefixes
+from pyutils._core.nested import KeyPath, leaves_by_path
+from pyutils._core.ranks import get_world_size
+from pyutils._core.wrappers import strip_prefixes
 from pyutils.checkpoint._manifest import Checksums, create_file
-from pyutils.dist._group import get_world_size
 
 
 def storage_keys(tensors: Mapping[KeyPath, DTensor]) -> dict[str, KeyPath]:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from pyutils._atomic import make_directories, sync_directory
+from pyutils._core.atomic import make_directories, sync_directory
 from pyutils.checkpoint._manifest import Manifest, NewerFormatError
 from pyutils.checkpoint._serialization import DamagedCheckpointError
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pyutils._nested import KeyPath, map_by_path, map_nested
+from pyutils._core.nested import KeyPath, map_by_path, map_nested
 
 
 def replace_leaves(tree: Any, values: Mapping[KeyPath, Any]) -> Any:

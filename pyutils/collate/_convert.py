@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyutils._core import torch_compat
+from pyutils._core.layout import outruns_its_storage
 from pyutils.collate._layout import Join, Layout
 from pyutils.collate._structure import Path, Samples, check_depth, name_field, name_sample
-from pyutils.ops import native
-from pyutils.ops.layout import outruns_its_storage
 from pyutils.ops.pad import concatenate
 
 # A tensor, or a list whose rows may differ in shape. An empty list has no dtype and fits any shape.
@@ -107,7 +107,7 @@ def _require_storage(value: Ragged, index: int, path: Path) -> None:
 
 def _group_tensors(samples: Samples) -> list[list[int]] | None:
     """If all are tensors, the indices of those that Converted would find alike."""
-    if not set(map(type, samples)).issubset(native.ORDINARY_TYPES):
+    if not set(map(type, samples)).issubset(torch_compat.ORDINARY_TYPES):
         return None
     groups = collections.defaultdict(list)
     for index, t in enumerate(samples):
@@ -131,7 +131,7 @@ class Converted:
 
     def __init__(self, samples: Samples, layout: Layout, path: Path) -> None:
         self.values: list[Ragged] = list(samples)
-        eager = native.may_bypass_dispatcher()
+        eager = torch_compat.is_eager()
         # The first of each group is examined for all, as most fields are just one group.
         self._groups = (eager and _group_tensors(self.values)) or [
             [i] for i in range(len(self.values))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from pyutils._core import torch_compat
 from pyutils.collate._convert import python_numbers_to_tensor
 from pyutils.collate._layout import Join, Layout
 from pyutils.collate._padding import Padding
@@ -45,11 +46,11 @@ class Joiner:
     __slots__ = ("_compiled", "_direct", "_shared")
 
     def __init__(self, share: bool) -> None:
-        eager = native.may_bypass_dispatcher()
+        eager = torch_compat.is_eager()
         in_worker = eager and get_worker_info() is not None
         # Workers are many and short-lived, so they leave the warning to the main process.
         silent = in_worker and native.cpu_problem is not None and native.backend == "auto"
-        self._compiled = not silent and native.serves(CPU)
+        self._compiled = not silent and native.supports(CPU)
         self._direct = eager and self._compiled
         self._shared = SharedBatch() if share and in_worker else None
 
@@ -99,7 +100,7 @@ class Joiner:
 
     def _read_directly(self, samples: Samples, layout: Layout, padding: Padding) -> "Column | None":
         column = native._C.read_column(samples, layout) if self._direct else None
-        if column is None or not native.serves(column.device):
+        if column is None or not native.supports(column.device):
             return None
         return column if column.holds_scalars or padding[column.dtype] is not None else None
 

@@ -4,7 +4,7 @@ import enum
 import sys
 from typing import NamedTuple
 
-from pyutils._checks import check_choice
+from pyutils._core.checks import check_choice
 
 NO_LIMIT = sys.maxsize
 

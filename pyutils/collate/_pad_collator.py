@@ -3,8 +3,8 @@ from typing import Any
 
 from torch import Tensor
 
-from pyutils._checks import check_int
-from pyutils._nested import with_fields
+from pyutils._core.checks import check_int
+from pyutils._core.nested import with_fields
 from pyutils.collate._joiner import Joiner
 from pyutils.collate._layout import NO_LIMIT, Join, Layout, is_left
 from pyutils.collate._padding import ZERO, Number, Padding, as_number

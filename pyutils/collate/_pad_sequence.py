@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from pyutils._core import torch_compat
 from pyutils.collate._joiner import CPU, Joiner
 from pyutils.collate._layout import Join, Layout, is_left
 from pyutils.collate._padding import Number, Padding, as_number
@@ -41,11 +42,11 @@ def pad_sequence(
     value = (
         padding_value if type(padding_value) is int else as_number(padding_value, "padding_value")
     )
-    if not native.may_bypass_dispatcher():
+    if not torch_compat.is_eager():
         column = PlainColumn(as_samples(sequences, "sequences"), layout, value, ())
         return column.join(compiled=True)
     padding = _find_padding(value, "" if value else repr(value))
-    if native.cpu_problem is None and native.serves(CPU):
+    if native.cpu_problem is None and native.supports(CPU):
         out = native._C.try_join(sequences, layout, padding)
         if out is not None:
             return out

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from pyutils._core import torch_compat
 from pyutils.collate._convert import Converted, bounding_shape, grow
 from pyutils.collate._layout import NO_LIMIT, Join, Layout
 from pyutils.collate._padding import Number, fill_tensor
 from pyutils.collate._structure import Path, Samples, name_field, name_sample
-from pyutils.ops import native
 from pyutils.ops.pad import concatenate, pad, pad_plain, padded_length, stack
 
 
@@ -74,7 +74,7 @@ class PlainColumn:
 
     @property
     def is_ordinary(self) -> bool:
-        return all(type(tensor) in native.ORDINARY_TYPES for tensor in self.tensors)
+        return all(type(tensor) in torch_compat.ORDINARY_TYPES for tensor in self.tensors)
 
     @property
     def records_gradient(self) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyutils._core import torch_compat
 from pyutils.ops import native
 
 # As torch's allocator aligns, so that a field is as fast to read as a tensor of its own.
@@ -43,7 +44,7 @@ class SharedBatch:
 
     def finish(self, compiled: bool) -> None:
         for dtype, slots in self._slots.items():
-            storage = torch.UntypedStorage._new_shared(self._bytes[dtype])
+            storage = torch_compat.new_shared_storage(self._bytes[dtype])
             if compiled:
                 native._C.map_pages(storage.data_ptr(), storage.nbytes())
             for tensor, offset, shape, write in slots:

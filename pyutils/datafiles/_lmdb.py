@@ -8,8 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pyutils._atomic import Replacement, StrPath, as_path, atomic_write, make_directories
-from pyutils._checks import check_int
+from pyutils._core.atomic import Replacement, StrPath, as_path, atomic_write, make_directories
+from pyutils._core.checks import check_int
 
 # A full map kills its transaction, so each one's records are held until it has committed.
 _TRANSACTION_BYTES = 16 << 20

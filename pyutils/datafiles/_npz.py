@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from pyutils._atomic import Replacement, StrPath, errors_naming
+from pyutils._core.atomic import Replacement, StrPath, errors_naming
 
 _POSITIONAL_NAME = re.compile(r"arr_([0-9]+)\.npy")
 

@@ -3,8 +3,8 @@
 from collections.abc import Sized
 from fractions import Fraction
 
-from pyutils._checks import check_int, check_number
-from pyutils.dist._group import get_world_size
+from pyutils._core.checks import check_int, check_number
+from pyutils._core.ranks import get_world_size
 
 
 def get_effective_num_gpus(local_rank: int, n_gpu: int) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed
 
-from pyutils.dist._group import get_rank, get_world_size, is_enabled
+from pyutils._core.ranks import get_rank, get_world_size, is_enabled
 
 _LOOPBACK = "127.0.0.1"
 

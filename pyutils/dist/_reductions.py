@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from pyutils._conversion import as_numpy
-from pyutils._ordering import sorted_keys
-from pyutils._types import FloatOrTensor
-from pyutils.dist._collectives import gather_results
-from pyutils.dist._group import get_rank, get_world_size, is_enabled
+from pyutils._core.conversion import as_numpy
+from pyutils._core.ordering import sorted_keys
+from pyutils._core.types import FloatOrTensor
+from pyutils._core.ranks import gather_results
+from pyutils._core.ranks import get_rank, get_world_size, is_enabled
 
 
 class _Share(NamedTuple):

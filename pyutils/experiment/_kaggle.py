@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from pyutils._atomic import Replacement
+from pyutils._core.atomic import Replacement
 
 
 def kaggle_setup() -> None:

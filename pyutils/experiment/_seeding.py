@@ -5,7 +5,7 @@ import random
 import numpy as np
 import torch
 
-from pyutils._checks import check_int
+from pyutils._core.checks import check_int
 
 
 def fix_random_seeds(seed: int = 0) -> None:

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from pyutils._checks import check_number
-from pyutils._types import FloatOrTensor
+from pyutils._core.checks import check_number
+from pyutils._core.types import FloatOrTensor
 from pyutils.meters._scalars import add, as_scalar, read, to_double
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from pyutils._checks import check_int
+from pyutils._core.checks import check_int
 
 
 def accuracy(

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from pyutils.dist._collectives import gather_results
+from pyutils._core.ranks import gather_results
 from pyutils.meters._scalars import as_scalar, read
 from pyutils.meters._smoothed import SmoothedValue
 

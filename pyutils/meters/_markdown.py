@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from pyutils._ordering import sorted_keys
+from pyutils._core.ordering import sorted_keys
 
 _ESCAPES = {"|": r"\|", "&": "&amp;", "<": "&lt;", ">": "&gt;"}
 _SPECIAL = re.compile(r"(\\*)([|&<>]|\r\n?|\n)")

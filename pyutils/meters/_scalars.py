@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyutils._types import FloatOrTensor
+from pyutils._core.types import FloatOrTensor
 
 
 def as_scalar(name: str, value: Any) -> FloatOrTensor:

@@ -8,10 +8,9 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
-from pyutils._checks import check_int
-from pyutils._types import FloatOrTensor
-from pyutils.dist._collectives import gather_results
-from pyutils.dist._group import get_world_size
+from pyutils._core.checks import check_int
+from pyutils._core.ranks import gather_results, get_world_size
+from pyutils._core.types import FloatOrTensor
 from pyutils.meters._scalars import add, as_scalar, read, snapshot, to_double, weigh
 
 

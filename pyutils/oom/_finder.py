@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from pyutils._checks import check_int, check_number
-from pyutils.dist._collectives import gather_results
+from pyutils._core.checks import check_int, check_number
+from pyutils._core.memory import is_oom_error, release_memory
+from pyutils._core.ranks import gather_results
 from pyutils.oom._bisection import Interval, narrow
-from pyutils.oom._errors import is_oom_error, release_memory
 from pyutils.oom._snapshot import Snapshot
 
 

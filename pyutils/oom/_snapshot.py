@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from pyutils._nested import map_nested
-from pyutils._random_state import get_random_state, set_random_state
+from pyutils._core.nested import map_nested
+from pyutils._core.random_state import get_random_state, set_random_state
 
 
 class Snapshot:

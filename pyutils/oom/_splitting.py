@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from pyutils._checks import check_int
-from pyutils._nested import children, holds_samples, leaves, map_nested, rebuild, rows
-from pyutils.oom._errors import is_oom_error, release_memory
+from pyutils._core.checks import check_int
+from pyutils._core.memory import is_oom_error, release_memory
+from pyutils._core.nested import children, holds_samples, leaves, map_nested, rebuild, rows
 
 
 class MemorySafeModel(nn.Module):

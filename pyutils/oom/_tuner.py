@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from pyutils._checks import check_int
-from pyutils._nested import holds_samples, leaves, map_nested, rows
+from pyutils._core.checks import check_int
+from pyutils._core.memory import is_oom_error, release_memory
+from pyutils._core.nested import holds_samples, leaves, map_nested, rows
 from pyutils.oom._bisection import Interval, narrow
-from pyutils.oom._errors import is_oom_error, release_memory
 
 
 class BatchSizeTuner:

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
+from pyutils._core import torch_compat
+from pyutils._core.layout import overlaps_itself
 from pyutils.ops import cross_entropy_plain as plain
 from pyutils.ops import native
 from pyutils.ops.cross_entropy_plain import NONE, Options, Weights
-from pyutils.ops.layout import overlaps_itself
 
 native.library.define(
     "cross_entropy(Tensor logits, Tensor target, Tensor? weight, Tensor? token_weight, "
@@ -43,41 +43,41 @@ def cross_entropy(
         # The compiler plans its own memory, so there is nothing to do for `inplace`.
         return forward(logits, target, weights, options)[0]
     if not is_learned(logits):
-        with torch._C._AutoDispatchBelowAutograd():
+        with torch_compat.below_autograd():
             return forward(logits, target, weights, options)[0]
     if inplace:
         if overlaps_itself(logits):
             raise ValueError("inplace_backward cannot overwrite logits whose elements share memory")
-        inplace = _autograd_would_notice_overwrite(logits)
+        inplace = torch_compat.autograd_would_notice_overwrite(logits)
     return _CrossEntropy.apply(logits, target, weights, options, inplace)
 
 
 def needs_plain_version(*tensors: Tensor | None) -> bool:
     for tensor in tensors:
-        if tensor is not None and type(tensor) not in native.ORDINARY_TYPES:
+        if tensor is not None and type(tensor) not in torch_compat.ORDINARY_TYPES:
             return True
-    return native.transform_is_active()
+    return torch_compat.transform_is_active()
 
 
 def wants_differentiable_backward(grad_loss: Tensor) -> bool:
     """Whether this backward pass is itself being differentiated or batched."""
     return (
         torch.is_grad_enabled()
-        or native.transform_is_active()
-        or torch._C._functorch.is_legacy_batchedtensor(grad_loss)
+        or torch_compat.transform_is_active()
+        or torch_compat.is_batched_gradient(grad_loss)
     )
 
 
 def forward(
     logits: Tensor, target: Tensor, weights: Weights, options: Options
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if native.serves(logits.device):
+    if native.supports(logits.device):
         return _forward_op(logits, target, *weights, *options)
     return plain.forward(logits, target, weights, options)
 
 
 def backward_(grad_logits: Tensor, *arguments: Any) -> None:
-    (_backward_op if native.serves(grad_logits.device) else plain.backward_)(
+    (_backward_op if native.supports(grad_logits.device) else plain.backward_)(
         grad_logits, *arguments
     )
 
@@ -138,18 +138,6 @@ def _as_three_dims(logits: Tensor) -> Tensor:
     return logits.flatten(split, -2).flatten(0, split - 1)
 
 
-def _autograd_would_notice_overwrite(logits: Tensor) -> bool:
-    # Tensors saved through hooks, as by checkpointing or offloading, skip the version check. So
-    # can those that a compiled model or another Python function keeps.
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
-        return False
-    for producer in (logits.grad_fn, None if logits._base is None else logits._base.grad_fn):
-        result = getattr(producer, "_raw_saved_result", None)
-        if isinstance(producer, BackwardCFunction) or getattr(result, "unpack_hook", None):
-            return False
-    return True
-
-
 class _CrossEntropy(torch.autograd.Function):
     """The eager road: quicker to enter than the op's own autograd, and able to work in place."""
 
@@ -157,7 +145,7 @@ class _CrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, target: Tensor, weights: Weights, options: Options, inplace: bool
     ) -> Tensor:
-        with torch._C._AutoDispatchBelowAutograd():
+        with torch_compat.below_autograd():
             loss, coefficients, denominator = forward(logits, target, weights, options)
         ctx.save_for_backward(logits, target, coefficients, denominator, *weights)
         ctx.options, ctx.inplace = options, inplace

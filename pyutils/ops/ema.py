@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from pyutils._checks import check_number
-from pyutils._sharding import local_shards
+from pyutils._core import torch_compat
+from pyutils._core.checks import check_number
+from pyutils._core.layout import check_strided, overlaps_itself
+from pyutils._core.sharding import local_shards
 from pyutils.ops import native
-from pyutils.ops.layout import check_strided, overlaps_itself
 
 AVERAGE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _KERNEL_DTYPES = {
@@ -45,7 +46,7 @@ def check_decay(decay: float | Tensor) -> float | Tensor:
         if decay.dim() != 0 or not decay.is_floating_point():
             shape = tuple(decay.shape)
             raise ValueError(f"a tensor decay must be a 0-d float, got {decay.dtype} {shape}")
-        if not (decay.is_cpu and native.may_bypass_dispatcher()):
+        if not (decay.is_cpu and torch_compat.is_eager()):
             return decay.detach()
         decay = decay.item()
     return check_number("decay", decay, 0, 1)
@@ -83,10 +84,10 @@ def try_update(
     The last ``copy_last`` pairs are copied. With ``enforce_dtype``, every average must have the
     dtype that ``EMA(dtype=dtype)`` would give it.
     """
-    if not (native.may_bypass_dispatcher() and averages and isinstance(decay, float)):
+    if not (torch_compat.is_eager() and averages and isinstance(decay, float)):
         return False
     first = averages[0]
-    if type(first) not in native.ORDINARY_TYPES or not native.serves(first.device):
+    if type(first) not in torch_compat.ORDINARY_TYPES or not native.supports(first.device):
         return False
     fixed = getattr(native._C.DType, str(dtype).removeprefix("torch.")) if dtype else None
     device = first.get_device()
@@ -107,10 +108,10 @@ def update_checked(
 
 def _without_repeats(pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
     # A state dict lists a tied weight under each of its names, as separate tensor objects.
-    by_address = native.may_bypass_dispatcher()
+    by_address = torch_compat.is_eager()
 
     def identity(tensor: Tensor) -> object:
-        if by_address and type(tensor) in native.ORDINARY_TYPES and tensor.data_ptr():
+        if by_address and type(tensor) in torch_compat.ORDINARY_TYPES and tensor.data_ptr():
             return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
         return id(tensor)
 
@@ -140,14 +141,14 @@ def _update_by_device(pairs: list[tuple[Tensor, Tensor]], decay: float | Tensor)
 
 
 def _kernel_takes(average: Tensor, tensor: Tensor) -> bool:
-    if native.transform_is_active():
+    if torch_compat.transform_is_active():
         return False
     for value in (average, tensor):
-        if type(value) not in native.ORDINARY_TYPES or value.dtype not in _KERNEL_DTYPES:
+        if type(value) not in torch_compat.ORDINARY_TYPES or value.dtype not in _KERNEL_DTYPES:
             return False
         if not torch.compiler.is_compiling() and (value.is_conj() or value.is_neg()):
             return False
-    return native.serves(average.device)
+    return native.supports(average.device)
 
 
 def _update_group(

@@ -1,4 +1,4 @@
-"""Loads the compiled libraries, and decides for each device whether they are used."""
+"""Loads the compiled libraries, and chooses each call's path to them."""
 
 import importlib
 import json
@@ -8,16 +8,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor, nn
 
-from pyutils._checks import check_choice
+from pyutils._core.checks import check_choice
+from pyutils._core.torch_compat import (
+    ORDINARY_TYPES,
+    constant_when_compiled,
+    is_eager,
+    transform_is_active,
+)
 
 if TYPE_CHECKING:
-    from pyutils import _C as _C
+    import pyutils._C as _C
 
 BACKENDS = ("auto", "native", "python")
 CPU_ISAS = ("baseline", "avx2", "avx512")
-ORDINARY_TYPES = (Tensor, nn.Parameter)
+
+# The three paths to a kernel.
+DIRECT = "direct"  # Eager code: a binding may read and write the tensors itself.
+OP = "op"  # Something is compiling or tracing, and must see a `torch.ops.pyutils` op.
+PLAIN = "plain"  # Plain torch: for subclasses, for transforms, and where there is no kernel.
 
 _PACKAGE = Path(__file__).parent.parent
 _CURES = {
@@ -89,17 +98,14 @@ def device_problem(device: torch.device) -> str | None:
     return cuda_problem or _C.cuda_device_problem(index)
 
 
-def serves(device: torch.device) -> bool:
+@constant_when_compiled
+def supports(device: torch.device) -> bool:
     """Whether to use the compiled kernels on ``device``. Reports it if they are missing."""
     if backend == "python":
         return False
     if device not in _verdicts:
         _verdicts[device] = device.type in _CURES and _check(device)
     return _verdicts[device]
-
-
-# What torch.compiler.assume_constant_result does, without its second-long import of dynamo.
-serves._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _check(device: torch.device) -> bool:
@@ -117,17 +123,11 @@ def _check(device: torch.device) -> bool:
     return False
 
 
-def transform_is_active() -> bool:
-    """Whether ``torch.func`` or forward-mode AD is at work. Those need the plain versions."""
-    forward_mode = torch.autograd.forward_ad._current_level >= 0
-    return forward_mode or torch._C._are_functorch_transforms_active()
-
-
-def may_bypass_dispatcher() -> bool:
-    """Whether nothing is tracing or transforming, so pybind11 may touch tensors directly."""
-    return not (
-        torch.compiler.is_compiling()
-        or transform_is_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-    )
+def choose_path(device: torch.device, *tensors: object) -> str:
+    """The way to the kernels on ``device`` for a call with these tensors. None is skipped."""
+    for tensor in tensors:
+        if tensor is not None and type(tensor) not in ORDINARY_TYPES:
+            return PLAIN
+    if is_eager():
+        return DIRECT if supports(device) else PLAIN
+    return PLAIN if transform_is_active() or not supports(device) else OP

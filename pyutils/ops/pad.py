@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyutils._core import torch_compat
 from pyutils.ops import native
 
 # `fill` is a 0-d CPU tensor, because a Scalar does not cross the stable ABI.
@@ -29,8 +30,9 @@ def _without_autocast(
     join: Callable[..., Tensor], pieces: Sequence[Tensor], out: Tensor | None = None
 ) -> Tensor:
     # Autocast makes cat and stack refuse the half-precision type that it does not use.
-    if torch._C._is_any_autocast_enabled() and pieces[0].device.type != "meta":
-        with torch.autocast(pieces[0].device.type, enabled=False):
+    kind = pieces[0].device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        with torch.autocast(kind, enabled=False):
             return join(list(pieces), out=out)
     return join(list(pieces), out=out)
 
@@ -69,9 +71,9 @@ def pad(
 ) -> Tensor:
     """Pad on the compiled kernel where there is one, else in plain torch."""
     compiled = (
-        all(type(sequence) in native.ORDINARY_TYPES for sequence in sequences)
-        and not native.transform_is_active()
-        and native.serves(sequences[0].device)
+        all(type(sequence) in torch_compat.ORDINARY_TYPES for sequence in sequences)
+        and not torch_compat.transform_is_active()
+        and native.supports(sequences[0].device)
     )
     kernel = torch.ops.pyutils.pad.default if compiled else pad_plain
     return kernel(sequences, fill, batch_first, pad_left, multiple_of)

@@ -13,7 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import pyutils
-from pyutils._nested import map_nested
+from pyutils._core.nested import map_nested
 from pyutils.checkpoint._tree import snapshot
 
 STEPS_PER_EPOCH = 4

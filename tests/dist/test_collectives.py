@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pyutils import dist
-from pyutils.dist._collectives import gather_objects, gather_results
+from pyutils._core.ranks import gather_objects, gather_results
 from tests.ranks import rank_outcomes, run_ranks
 
 

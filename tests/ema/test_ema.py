@@ -11,8 +11,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 
-from benchmarks.memory import extra_peak_bytes
 from pyutils import EMA
+from tests.memory import extra_peak_bytes
 
 
 def constant(value, device="cpu", dtype=torch.float32):

@@ -9,9 +9,9 @@ import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.memory import extra_peak_bytes
 from pyutils import LabelSmoothingCrossEntropy, cross_entropy
 from tests.loss.reference import loss_and_grads, reference_loss
+from tests.memory import extra_peak_bytes
 
 
 @pytest.fixture

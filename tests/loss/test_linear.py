@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.memory import extra_peak_bytes
 from pyutils import linear_cross_entropy
 from pyutils.ops import linear_cross_entropy as chunked
 from tests.loss.reference import assert_rounded, loss_and_grads, reference_loss
 from tests.loss.test_accuracy import option_sets, with_tensors
+from tests.memory import extra_peak_bytes
 
 
 def layer(device, rows=(11,), width=6, classes=17, dtype=torch.float64):

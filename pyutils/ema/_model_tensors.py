@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pyutils._sharding import sharded_modules
-from pyutils._wrappers import unwrap
+from pyutils._core.sharding import sharded_modules
+from pyutils._core.wrappers import unwrap
 
 
 class ModelTensors:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pyutils.ops import native
+from pyutils._core import torch_compat
 
 
 def check_strided(name: str, value: object) -> None:
@@ -12,13 +12,13 @@ def check_strided(name: str, value: object) -> None:
         raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested or value.is_quantized:
         raise TypeError(f"{name}: expected a dense tensor, not a sparse, nested or quantized one")
-    if native.may_bypass_dispatcher() and outruns_its_storage(value):
+    if torch_compat.is_eager() and outruns_its_storage(value):
         raise ValueError(f"{name}: its storage has been freed or shrunk")
 
 
 def outruns_its_storage(tensor: Tensor) -> bool:
     """A tensor keeps its shape when its storage is freed, and torch would read on regardless."""
-    if type(tensor) not in native.ORDINARY_TYPES or not (span := tensor.nbytes):
+    if type(tensor) not in torch_compat.ORDINARY_TYPES or not (span := tensor.nbytes):
         return False
     if not tensor.is_contiguous():
         steps = zip(tensor.shape, tensor.stride(), strict=True)

@@ -1,10 +1,10 @@
-"""Cross-entropy with label smoothing, alone or fused with the linear layer before it."""
+"""The losses as functions."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from pyutils import _loss_arguments as checks
-from pyutils._checks import INT64_MAX, check_choice, check_int, check_number
+from pyutils._core.checks import INT64_MAX, check_int
+from pyutils.loss import _arguments as checks
 from pyutils.ops import cross_entropy as fused
 from pyutils.ops import cross_entropy_plain as plain
 from pyutils.ops import linear_cross_entropy as chunked
@@ -92,83 +92,3 @@ def linear_cross_entropy(
         features, linear_weight, linear_bias, target, chunk_size, weights, options
     )
     return checks.cast_result(loss.view(rows) if reduction == "none" else loss, dtype, input)
-
-
-class LabelSmoothingCrossEntropy(nn.Module):
-    """``cross_entropy`` as a module, for logits whose last dimension holds the classes."""
-
-    weight: Tensor | None
-
-    def __init__(
-        self,
-        smoothing: float = 0.1,
-        *,
-        weight: Tensor | None = None,
-        ignore_index: int = -100,
-        reduction: str = "mean",
-        z_loss: float = 0.0,
-        softcap: float | None = None,
-        dtype: torch.dtype | None = None,
-        inplace_backward: bool = False,
-    ) -> None:
-        super().__init__()
-        self.smoothing = smoothing
-        checks.check_options(ignore_index, reduction, smoothing, z_loss, softcap, dtype)
-        check_choice("inplace_backward", inplace_backward, (False, True))
-        if weight is not None:
-            checks.check_floating("weight", weight)
-            if weight.dim() != 1:
-                raise ValueError(f"weight must be 1-D, got shape {tuple(weight.shape)}")
-        # It follows the module between devices, but is configuration rather than state.
-        self.register_buffer("weight", weight, persistent=False)
-        self.ignore_index = ignore_index
-        self.reduction = reduction
-        self.z_loss = z_loss
-        self.softcap = softcap
-        self.dtype = dtype
-        self.inplace_backward = inplace_backward
-
-    @property
-    def smoothing(self) -> float:
-        return self._smoothing
-
-    @smoothing.setter
-    def smoothing(self, value: float) -> None:
-        self._smoothing = check_number("smoothing", value, 0, 1, exclude=1)
-
-    @property
-    def confidence(self) -> float:
-        """``1 - smoothing``. Assigning to either changes both."""
-        return 1.0 - self._smoothing
-
-    @confidence.setter
-    def confidence(self, value: float) -> None:
-        if value != self.confidence:
-            self.smoothing = 1.0 - check_number("confidence", value, 0, 1, exclude=0)
-
-    def forward(
-        self,
-        x: Tensor,
-        target: Tensor,
-        *,
-        token_weight: Tensor | None = None,
-        normalizer: float | Tensor | None = None,
-    ) -> Tensor:
-        return cross_entropy(
-            x,
-            target,
-            self._buffers["weight"],
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            label_smoothing=self._smoothing,
-            class_dim=-1,
-            token_weight=token_weight,
-            normalizer=normalizer,
-            z_loss=self.z_loss,
-            softcap=self.softcap,
-            dtype=self.dtype,
-            inplace_backward=self.inplace_backward,
-        )
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(label smoothing: {self.smoothing})"

@@ -1,7 +1,7 @@
-"""The package's one exchange between ranks.
+"""Where this process stands in its group, and the package's one exchange between ranks.
 
-Every rank sends one message whatever it holds and whether or not it failed, so ranks that differ
-in keys, shapes or luck never wait for each other.
+With no group it is rank 0 of 1. Every rank sends one message whatever it holds and whether or not
+it failed, so ranks that differ in keys, shapes or luck never wait for each other.
 """
 
 from __future__ import annotations
@@ -12,9 +12,27 @@ from typing import TypeVar
 
 import torch.distributed
 
-from pyutils.dist._group import get_rank, get_world_size
-
 T = TypeVar("T")
+
+
+def is_enabled() -> bool:
+    """Return whether a process group is running."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def get_world_size(group: torch.distributed.ProcessGroup | None = None) -> int:
+    """Return the number of ranks, or 1 with no process group."""
+    return torch.distributed.get_world_size(group) if is_enabled() else 1
+
+
+def get_rank(group: torch.distributed.ProcessGroup | None = None) -> int:
+    """Return this process's rank, or 0 with no process group."""
+    return torch.distributed.get_rank(group) if is_enabled() else 0
+
+
+def is_main_process() -> bool:
+    """Return whether this is rank 0."""
+    return get_rank() == 0
 
 
 def gather_objects(obj: T, group: torch.distributed.ProcessGroup | None = None) -> list[T]:

@@ -2,7 +2,7 @@
 
 import torch
 
-from pyutils._checks import check_int
+from pyutils._core.checks import check_int
 
 
 def gen_derangement(n: int) -> torch.Tensor:

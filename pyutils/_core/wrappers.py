@@ -13,7 +13,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     while True:
         if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
             model = model.module
-        elif names := [name for name in _INNER_WRAPPERS if name in model._modules]:
+        elif names := [name for name in _INNER_WRAPPERS if name in dict(model.named_children())]:
             model = getattr(model, names[0])
         else:
             return model

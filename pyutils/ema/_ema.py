@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 from torch.utils.hooks import RemovableHandle
 
-from pyutils._checks import check_choice, check_int, check_number
-from pyutils._ema_format import AverageFormat
-from pyutils._model_tensors import ModelTensors
-from pyutils._sharding import is_sharded, local_shards
-from pyutils._wrappers import match_names
+from pyutils._core.checks import check_choice, check_int, check_number
+from pyutils._core.sharding import is_sharded, local_shards
+from pyutils._core.wrappers import match_names
+from pyutils.ema._format import AverageFormat
+from pyutils.ema._model_tensors import ModelTensors
 from pyutils.ops.ema import (
     check_decay,
     check_pair,

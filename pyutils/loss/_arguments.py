@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from pyutils._checks import INT64_MAX, check_choice, check_int, check_number
+from pyutils._core.checks import INT64_MAX, check_choice, check_int, check_number
+from pyutils._core.layout import check_strided
 from pyutils.ops import cross_entropy_plain as plain
 from pyutils.ops.cross_entropy_plain import Options, Weights
-from pyutils.ops.layout import check_strided
 
 _REDUCTIONS = ("none", "mean", "sum")  # in the order of their codes
 _FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

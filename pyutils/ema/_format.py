@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from pyutils._checks import check_choice
-from pyutils._sharding import is_sharded
+from pyutils._core.checks import check_choice
+from pyutils._core.layout import check_strided
+from pyutils._core.sharding import is_sharded
 from pyutils.ops.ema import AVERAGE_DTYPES
-from pyutils.ops.layout import check_strided
 
 
 class AverageFormat:

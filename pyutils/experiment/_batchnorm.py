@@ -2,9 +2,15 @@
 
 from torch import nn
 
+from pyutils._core import torch_compat
+
 # The lazy classes derive from none of the others until their first forward.
 _BATCH_NORMS = (
-    nn.modules.batchnorm._BatchNorm,
+    torch_compat.BATCH_NORM_BASE,
+    nn.BatchNorm1d,
+    nn.BatchNorm2d,
+    nn.BatchNorm3d,
+    nn.SyncBatchNorm,
     nn.LazyBatchNorm1d,
     nn.LazyBatchNorm2d,
     nn.LazyBatchNorm3d,

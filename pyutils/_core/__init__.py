@@ -1,0 +1,1 @@
+"""What several subjects share. Nothing here imports the rest of the package."""

@@ -1,0 +1,97 @@
+"""Every private torch name that the package uses, each looked up once.
+
+A torch that lacks one gets the cautious answer, which is slower and still right, or an error.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Whether this torch has each name, by its path below `torch`.
+FOUND: dict[str, bool] = {}
+
+
+def _find(path: str, fallback: Any = None) -> Any:
+    try:
+        value = operator.attrgetter(path)(torch)
+    except AttributeError:
+        FOUND[path] = False
+        return fallback
+    FOUND[path] = True
+    return value
+
+
+def _has(*paths: str) -> bool:
+    for path in paths:
+        _find(path)
+    return all(FOUND[path] for path in paths)
+
+
+def _assume_so(*_: object) -> bool:
+    return True
+
+
+_forward_ad = torch.autograd.forward_ad
+_knows_forward_mode = _has("autograd.forward_ad._current_level")
+_functorch_is_active = _find("_C._are_functorch_transforms_active", _assume_so)
+_dispatch_modes = _find("_C._len_torch_dispatch_stack", _assume_so)
+_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", _assume_so)
+_PythonNode = _find("autograd.function.BackwardCFunction", object)
+_knows_saved_results = _has(
+    "Tensor._base",
+    "_C._functions.ExpBackward0._raw_saved_result",
+    "_C._autograd.SavedTensor.unpack_hook",
+)
+
+# A context in which an op skips its autograd wrapper.
+below_autograd = _find("_C._AutoDispatchBelowAutograd", torch.no_grad)
+# Whether a gradient is one of those that `is_grads_batched=True` makes.
+is_batched_gradient = _find("_C._functorch.is_legacy_batchedtensor", _assume_so)
+# The base of users' own batch norms, as a tuple for `isinstance`.
+BATCH_NORM_BASE = _find("nn.modules.batchnorm._BatchNorm", ())
+# Makes a storage in shared memory with no copy.
+new_shared_storage = _find(
+    "UntypedStorage._new_shared", lambda size: torch.UntypedStorage(size).share_memory_()
+)
+foreach_lerp_ = _find("_foreach_lerp_")
+
+ORDINARY_TYPES = (Tensor, nn.Parameter)
+
+
+def transform_is_active() -> bool:
+    """Whether ``torch.func`` or forward-mode AD is at work. Those need plain torch."""
+    return not _knows_forward_mode or _forward_ad._current_level >= 0 or _functorch_is_active()
+
+
+def is_eager() -> bool:
+    """Whether nothing is compiling, tracing or transforming, so that tensors hold real data."""
+    return not (
+        torch.compiler.is_compiling()
+        or transform_is_active()
+        or _dispatch_modes()
+        or torch.jit.is_tracing()
+    )
+
+
+def autograd_would_notice_overwrite(tensor: Tensor) -> bool:
+    """Whether a backward pass that needs ``tensor`` is sure to raise once it is overwritten."""
+    # Tensors saved through hooks, as by checkpointing or offloading, skip the version check. So
+    # can those that a compiled model or another Python function keeps.
+    if not _knows_saved_results or _saved_tensor_hooks(False) is not None:
+        return False
+    for producer in (tensor.grad_fn, None if tensor._base is None else tensor._base.grad_fn):
+        result = getattr(producer, "_raw_saved_result", None)
+        if isinstance(producer, _PythonNode) or getattr(result, "unpack_hook", None):
+            return False
+    return True
+
+
+def constant_when_compiled(function: F) -> F:
+    """``torch.compiler.assume_constant_result``, without its second-long import of dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
