@@ -26,6 +26,16 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 # The oldest torch that the binaries run on. Defining it also bars every unstable header.
 set(STABLE_ABI TORCH_TARGET_VERSION=0x020b000000000000)
 
+# The CPU library refuses a CUDA library that was built from other shared headers.
+file(GLOB COMMON_HEADERS CONFIGURE_DEPENDS csrc/common/*.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${COMMON_HEADERS})
+foreach(header ${COMMON_HEADERS})
+  file(SHA1 ${header} digest)
+  string(SHA1 interface "${interface}${digest}")
+endforeach()
+set(INTERFACE_DEFINITION "PYUTILS_INTERFACE=\"${interface}\"")
+set_property(SOURCE csrc/ops/backend.cpp PROPERTY COMPILE_DEFINITIONS ${INTERFACE_DEFINITION})
+
 # These two are built once. The rest of csrc/cpu is built for each instruction set.
 set(PORTABLE_CPU_SOURCES ${PROJECT_SOURCE_DIR}/csrc/cpu/pad_strided.cpp ${PROJECT_SOURCE_DIR}/csrc/cpu/runtime.cpp)
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS csrc/cpu/*.cpp)

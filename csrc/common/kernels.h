@@ -19,6 +19,8 @@ struct Kernels {
 
 // The CUDA library's entry points, looked up by name when it is loaded.
 extern "C" {
+// A digest of the headers in this folder, which lay out all that the two libraries exchange.
+__attribute__((visibility("default"))) const char* pyutils_cuda_interface();
 __attribute__((visibility("default"))) const pyutils::Kernels* pyutils_cuda_kernels();
 // Null if the kernels can run on `device`, otherwise the reason. Starts CUDA on that device.
 __attribute__((visibility("default"))) const char* pyutils_cuda_device_problem(int device);

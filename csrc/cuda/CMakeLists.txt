@@ -17,6 +17,7 @@ set_target_properties(pyutils_cuda PROPERTIES
 target_include_directories(pyutils_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_definitions(pyutils_cuda PRIVATE
   ${STABLE_ABI} USE_CUDA "PYUTILS_CUDA_ARCHITECTURES=\"${PYUTILS_CUDA_ARCHITECTURES}\"")
+set_property(SOURCE library.cpp PROPERTY COMPILE_DEFINITIONS ${INTERFACE_DEFINITION})
 target_compile_options(pyutils_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:${PYUTILS_GENCODE};-Xcompiler=-Wall,-Wextra>")
 target_link_libraries(pyutils_cuda PRIVATE "${TORCH_CUDA_LIBRARY}")

@@ -46,6 +46,10 @@ constexpr Kernels kKernels{
 }  // namespace
 }  // namespace pyutils::cuda
 
+const char* pyutils_cuda_interface() {
+  return PYUTILS_INTERFACE;
+}
+
 const pyutils::Kernels* pyutils_cuda_kernels() {
   return &pyutils::cuda::kKernels;
 }

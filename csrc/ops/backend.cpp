@@ -95,6 +95,12 @@ void enable_cuda(const std::string& library_path) {
   if (loaded_cuda_kernels) return;
   void* library = dlopen(library_path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!library) throw std::runtime_error(dlerror());
+  const std::string interface =
+      find_symbol<decltype(&pyutils_cuda_interface)>(library, "pyutils_cuda_interface")();
+  if (interface != PYUTILS_INTERFACE) {
+    throw std::runtime_error("it comes from another version of pyutils (its interface is " +
+                             interface + ", and " PYUTILS_INTERFACE " is needed)");
+  }
   find_device_problem =
       find_symbol<decltype(find_device_problem)>(library, "pyutils_cuda_device_problem");
   loaded_cuda_kernels =

@@ -8,6 +8,7 @@
 #include "ops/backend.h"
 #include "python/array_reader.h"
 #include "python/number_reader.h"
+#include "python/profiler.h"
 #include "python/tensor_reader.h"
 
 namespace py = pybind11;
@@ -256,6 +257,7 @@ bool Column::is_unchanged(size_t index) const {
 }
 
 void Column::write(py::handle out, std::string_view fill) const {
+  const ProfiledScope profiled("pyutils::pad");
   const Sizes sizes = result_sizes();
   DLTensor target;
   if (!read_tensor(out.ptr(), target) || target.dtype != dtype_ || !same(target.device, device_) ||

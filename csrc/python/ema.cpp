@@ -9,6 +9,7 @@
 #include "ops/backend.h"
 #include "ops/ema_pairs.h"
 #include "python/bindings.h"
+#include "python/profiler.h"
 #include "python/tensor_reader.h"
 
 namespace py = pybind11;
@@ -91,6 +92,7 @@ bool try_ema_update(const py::tuple& averages, const py::tuple& sources, double 
   // Now, while the tensors are in cache. The kernel is about to push them out.
   increment_version(averages);
 
+  const ProfiledScope profiled("pyutils::ema_update_");
   const Kernels& kernels = cuda_device < 0 ? cpu_kernels() : cuda_kernels();
   const py::gil_scoped_release released;
   const int64_t averaged = count - copy_last;
