@@ -1,6 +1,7 @@
 """Cross-entropy with label smoothing, alone or fused with the linear layer before it."""
 
-from pyutils.loss._functions import cross_entropy, linear_cross_entropy
+from pyutils.loss._functions import cross_entropy
+from pyutils.loss._linear import linear_cross_entropy
 from pyutils.loss._modules import LabelSmoothingCrossEntropy
 
 __all__ = ["LabelSmoothingCrossEntropy", "cross_entropy", "linear_cross_entropy"]

@@ -1,0 +1,3 @@
+"""What the training scripts that descend from DETR and DeiT expect of their ``utils.py``."""
+
+__all__: list[str] = []
