@@ -6,13 +6,23 @@ it failed, so ranks that differ in keys, shapes or luck never wait for each othe
 
 from __future__ import annotations
 
+import contextlib
 import pickle
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch.distributed
 
 T = TypeVar("T")
+Group: TypeAlias = "torch.distributed.ProcessGroup | None"
+
+_UNNAMED = "another pyutils call"
+
+
+class _Message(NamedTuple):
+    call: str
+    failed: bool
+    payload: bytes
 
 
 def is_enabled() -> bool:
@@ -20,12 +30,12 @@ def is_enabled() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def get_world_size(group: torch.distributed.ProcessGroup | None = None) -> int:
+def get_world_size(group: Group = None) -> int:
     """Return the number of ranks, or 1 with no process group."""
     return torch.distributed.get_world_size(group) if is_enabled() else 1
 
 
-def get_rank(group: torch.distributed.ProcessGroup | None = None) -> int:
+def get_rank(group: Group = None) -> int:
     """Return this process's rank, or 0 with no process group."""
     return torch.distributed.get_rank(group) if is_enabled() else 0
 
@@ -35,41 +45,85 @@ def is_main_process() -> bool:
     return get_rank() == 0
 
 
-def gather_objects(obj: T, group: torch.distributed.ProcessGroup | None = None) -> list[T]:
+def gather_objects(
+    obj: T, group: Group = None, *, call: str = _UNNAMED, device: torch.device | None = None
+) -> list[T]:
     """Return every rank's ``obj``, in rank order. Move any tensors in it to the CPU first."""
-    return gather_results(lambda: obj, group)
+    return gather_results(lambda: obj, group, call=call, device=device)
 
 
 def gather_results(
-    step: Callable[[], T], group: torch.distributed.ProcessGroup | None = None
+    step: Callable[[], T],
+    group: Group = None,
+    *,
+    call: str = _UNNAMED,
+    device: torch.device | None = None,
 ) -> list[T]:
     """Run ``step``, which must use no collectives, and return every rank's result in rank order.
 
     If it raises anywhere, every rank raises the exception of the lowest rank that failed.
     No rank returns before all have finished the step, so this is also a barrier.
+
+    Args:
+        step: What this rank does.
+        group: The ranks that take part.
+        call: The public call that the exchange serves. Ranks that name different calls all raise.
+        device: The GPU that carries the exchange under NCCL, from `exchange_device`.
     """
-    if get_world_size(group) == 1:
+    world_size = get_world_size(group)
+    if world_size == 1:
         return [step()]
+    if world_size < 1:
+        raise ValueError(f"rank {get_rank()} called {call} with a group that it is not in")
     try:
         result = pickle.dumps(step())
     except Exception as error:
-        return _exchange(_pickle_error(error), error, group)
-    return _exchange(result, None, group)
+        return _exchange(_Message(call, True, _pickle_error(error)), error, group, device)
+    return _exchange(_Message(call, False, result), None, group, device)
+
+
+def exchange_device(values: Iterable[Any]) -> torch.device | None:
+    """Return the GPU that holds the tensors among ``values``, or None for the current one.
+
+    In a script that never calls ``set_device`` every rank's current GPU is 0, and NCCL cannot
+    join two ranks on one GPU.
+    """
+    if not torch.cuda.is_initialized():
+        return None
+    devices = [v.device for v in values if isinstance(v, torch.Tensor) and v.is_cuda]
+    if not devices or any(device.index == torch.cuda.current_device() for device in devices):
+        return None
+    return devices[0]
 
 
 def _exchange(
-    payload: bytes, error: Exception | None, group: torch.distributed.ProcessGroup | None
+    own: _Message, error: Exception | None, group: Group, device: torch.device | None
 ) -> list:
-    messages: list = [None] * get_world_size(group)
+    received: list = [None] * get_world_size(group)
     # The collective writes to its buffers from another thread, which inference tensors forbid.
-    with torch.inference_mode(False):
-        torch.distributed.all_gather_object(messages, (error is not None, payload), group)
-    for rank, (failed, content) in enumerate(messages):
+    with torch.inference_mode(False), _on_device(group, device):
+        torch.distributed.all_gather_object(received, tuple(own), group)
+    messages = [_Message(*fields) for fields in received]
+    for rank, message in enumerate(messages):
+        if message.call != messages[0].call:
+            raise RuntimeError(
+                f"rank 0 is in {messages[0].call} while rank {rank} is in {message.call}; "
+                "every rank must make these calls, in the same order"
+            ) from error
+    for rank, message in enumerate(messages):
         if error is not None and rank == get_rank(group):
             raise error
-        if failed:
-            raise pickle.loads(content) from RuntimeError(f"rank {rank} failed")
-    return [pickle.loads(content) for _, content in messages]
+        if message.failed:
+            raise pickle.loads(message.payload) from RuntimeError(f"rank {rank} failed")
+    return [pickle.loads(message.payload) for message in messages]
+
+
+def _on_device(group: Group, device: torch.device | None) -> contextlib.AbstractContextManager:
+    # A group made with `device_id` accepts no other device.
+    device = getattr(group or torch.distributed.group.WORLD, "bound_device_id", None) or device
+    if device is None or device.type != "cuda":
+        return contextlib.nullcontext()
+    return torch.cuda.device(device)
 
 
 def _pickle_error(error: Exception) -> bytes:
