@@ -19,6 +19,11 @@ def sharded_modules(model: nn.Module) -> list[Any]:
     return [m for m in model.modules() if isinstance(m, fsdp.FSDPModule)] if fsdp else []
 
 
+def whole(tensor: Any) -> Tensor:
+    """Return ``tensor`` with its shards joined, which is a collective, or else as it is."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
 def sharded_like(value: Any, like: Any) -> Tensor:
     """Return ``value`` split across ranks as ``like`` is. Joining shards is a collective."""
     if is_sharded(value):

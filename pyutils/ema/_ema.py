@@ -1,7 +1,10 @@
 """An exponential moving average of a model's weights."""
 
+import bisect
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
@@ -11,10 +14,11 @@ from torch.nn.modules.module import _IncompatibleKeys
 from torch.utils.hooks import RemovableHandle
 
 from pyutils._core.checks import check_choice, check_int, check_number
-from pyutils._core.sharding import is_sharded, local_shards
+from pyutils._core.sharding import is_sharded, local_shards, whole
 from pyutils._core.wrappers import match_names
 from pyutils.ema._format import AverageFormat
 from pyutils.ema._model_tensors import ModelTensors
+from pyutils.ema._sources import read_average
 from pyutils.ops.ema import (
     check_decay,
     check_pair,
@@ -119,6 +123,53 @@ class EMA:
         weights = _find_all(self.shadow, ModelTensors(model))
         _overwrite(weights, self.shadow)
         torch.autograd.graph.increment_version(weights.values())
+
+    def model_state_dict(self) -> dict[str, Tensor]:
+        """A copy of the bare model's state dict, with the averages in place of the weights.
+
+        Under FSDP2 every rank must call it, and gets whole tensors on the CPU.
+        """
+        averages = {id(w): self.shadow[name] for name, w in self._aligned_weights().items()}
+        state = self._tensors.state()
+        gather = any(map(is_sharded, state.values()))
+        copies: dict[int, Tensor] = {}
+        for value in state.values():
+            if isinstance(value, Tensor) and id(value) not in copies:
+                source = whole(averages.get(id(value), value).detach())
+                device = "cpu" if gather else value.device
+                copies[id(value)] = source.to(device, value.dtype, copy=True)
+        return {name: copies.get(id(value), value) for name, value in state.items()}
+
+    def load_average(
+        self, weights: Mapping[str, Any] | nn.Module, *, num_updates: int | None = None
+    ) -> None:
+        """Start from a model's state dict, or timm's, ``AveragedModel``'s or diffusers' average.
+
+        ``num_updates`` defaults to the source's count. With neither, the warm-up counts as over.
+        """
+        targets = self._aligned_weights()
+        saved, count = read_average(weights, self._tensors.parameters())
+        count = count if num_updates is None else num_updates
+        count = self._warmup_length() if count is None else check_int("num_updates", count, 0)
+        state = self._tensors.state()
+        matches = match_names(saved, state)
+        # By identity, since a file may hold a tied weight under any one of its names.
+        found = {id(state[name]): saved[key] for name, key in matches.items()}
+        if missing := [name for name, weight in targets.items() if id(weight) not in found]:
+            raise ValueError(f"the weights lack {_some(missing)}; they have {_some(saved)}")
+        if unexpected := sorted(saved.keys() - matches.values()):
+            warnings.warn(f"the model has no {_some(unexpected)}: not loaded", stacklevel=2)
+        _overwrite(self.shadow, {name: found[id(weight)] for name, weight in targets.items()})
+        self.num_updates = count
+
+    def _warmup_length(self) -> int:
+        warmup, decay = self._warmup, float(self.decay)
+        if not warmup:
+            return self._start_step
+        end = 1
+        while end < 2**32 and warmup(end) < decay:
+            end *= 2
+        return self._start_step + bisect.bisect_left(range(1, end), decay, key=warmup)
 
     def state_dict(self) -> dict[str, Any]:
         """Like a module's state dict, this shares its tensors with the object."""
@@ -259,6 +310,17 @@ class EMA:
                 _overwrite({name: moved}, {name: average})
                 self.shadow[name] = moved
         return weights
+
+
+@contextmanager
+def trained_weights(objects: Iterable[object]) -> Iterator[None]:
+    """Take every applied average among ``objects`` out of its model for the length of a block."""
+    with ExitStack() as stack:
+        for ema in objects:
+            if isinstance(ema, EMA) and ema.backup is not None:
+                ema.restore()
+                stack.callback(ema.apply)
+        yield
 
 
 def _find_all(names: Collection[str], model: ModelTensors) -> dict[str, Tensor]:

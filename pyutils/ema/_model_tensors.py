@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pyutils._core.sharding import sharded_modules
-from pyutils._core.wrappers import unwrap
+from pyutils._core.wrappers import strip_prefixes, unwrap
 
 
 class ModelTensors:
@@ -60,6 +60,13 @@ class ModelTensors:
 
     def everything(self) -> dict[str, Tensor]:
         return {**self.parameters(aliases=True), **self.buffers(aliases=True)}
+
+    def state(self) -> dict[str, Any]:
+        """The bare model's state dict, holding the parameters and buffers themselves."""
+        self.parameters()
+        state = self.model.state_dict(keep_vars=True)
+        # The dot in front keeps a layer that is merely named `module`.
+        return {strip_prefixes(f".{name}")[1:]: value for name, value in state.items()}
 
     def reshard(self) -> None:
         """Put FSDP2's shards back. After a forward with no backward, gathered copies stand in."""
