@@ -3,31 +3,30 @@
 import errno
 import os
 import re
+import shutil
 import stat
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from pyutils._core.paths import StrPath as StrPath
+from pyutils._core.paths import as_path as as_path
+
 if sys.platform != "win32":
     import fcntl
 
-StrPath = str | os.PathLike[str]
-
-
-def as_path(value: StrPath, argument: str) -> Path:
-    """Return ``value`` as a `Path`, or raise a `TypeError` that names the argument."""
-    if not isinstance(value, (str, os.PathLike)):
-        raise TypeError(f"{argument} must be a str or os.PathLike, got {value!r}")
-    return Path(os.fsdecode(value))
+# How mounted buckets refuse a rename. gcsfuse says EMFILE for a directory.
+_NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMFILE, errno.EXDEV, errno.EPERM)
 
 
 class Replacement:
     """The next contents of ``target``, which stays as it is until `commit`.
 
-    Write to ``file``, or let a library write to ``path``. As a context manager it commits on
-    success and discards on any exception.
+    Write to ``file``, or let a library write to `path_for_library`. As a context manager it
+    commits on success and discards on any exception.
     """
 
     def __init__(self, target: StrPath) -> None:
@@ -40,29 +39,70 @@ class Replacement:
         except OSError as error:
             error.filename = self._name  # The sibling's name would mean nothing to the caller.
             raise
+        self._contents = self.path
+        self._is_only_copy = False
         if self._old is not None:
             _copy_permissions(self._old, self.path)
+
+    def path_for_library(self) -> Path:
+        """Return an empty file for a library to write by name, to commit instead of ``file``."""
+        # It is not the locked file, because on SMB mounts a lock shuts out other descriptors.
+        self._contents = _library_file(self.path)
+        self._contents.touch()
+        _copy_permissions(self.path.stat(), self._contents)
+        return self._contents
 
     def commit(self) -> None:
         """Make the new contents durable and put them in place."""
         try:
             with errors_naming(self._name):
-                sync_file(self.file)
+                if self._contents == self.path:
+                    sync_file(self.file)
+                else:
+                    # The library may have renamed a private file of its own onto the path.
+                    _copy_permissions(self.path.stat(), self._contents)
+                    with open(self._contents, "r+b" if sys.platform == "win32" else "rb") as file:
+                        sync_file(file)
                 if sys.platform == "win32":
                     self.file.close()  # Windows cannot rename an open file.
-                os.replace(self.path, self._target)
+                if not try_rename(self._contents, self._target):
+                    self._copy_into_place()
                 self.file.close()
                 sync_directory(self._target.parent)
-        except BaseException:
+        finally:
             self.discard()
-            raise
 
     def discard(self) -> None:
         """Drop the new contents. Never raises, since another error is usually on its way."""
         with suppress(OSError):
             self.file.close()
-        with suppress(OSError):
-            os.unlink(self.path)
+        for path in () if self._is_only_copy else (self._contents, self.path):
+            if os.path.lexists(path):
+                with suppress(OSError):
+                    os.unlink(path)
+
+    def _copy_into_place(self) -> None:
+        self.file.close()  # A bucket lets a file be read only once it is closed.
+        if self._old is not None:
+            warnings.warn(
+                f"This file system cannot rename, so {self._name} is overwritten in place, and a "
+                "kill can leave it cut short. Save under new names, or use a Checkpointer.",
+                stacklevel=1,
+            )
+        try:
+            with open(self._contents, "rb") as source, open(self._target, "wb") as target:
+                self._is_only_copy = self._old is not None
+                shutil.copyfileobj(source, target)
+                sync_file(target)
+        except BaseException as error:
+            if self._old is None:
+                with suppress(OSError):
+                    os.unlink(self._target)
+            if isinstance(error, OSError):
+                kept = f"; the new contents are in {self._contents}" * self._is_only_copy
+                error.strerror = f"{error.strerror}, on a file system that cannot rename{kept}"
+            raise
+        self._is_only_copy = False
 
     def __enter__(self) -> "Replacement":
         return self
@@ -96,6 +136,17 @@ def errors_naming(path: StrPath) -> Iterator[None]:
         if error.errno is not None and error.filename is None:
             error.filename = os.fspath(path)
         raise
+
+
+def try_rename(source: Path, target: Path) -> bool:
+    """Rename, or return False on a file system that has no such operation."""
+    try:
+        (os.rename if source.is_dir() else os.replace)(source, target)
+    except OSError as error:
+        if error.errno not in _NO_RENAME:
+            raise
+        return False
+    return True
 
 
 def sync_file(file: BinaryIO) -> None:
@@ -156,6 +207,10 @@ def _sibling_prefix(target: Path) -> str:
     return f".{os.fsencode(target.name)[:200].decode(errors='ignore')}."
 
 
+def _library_file(sibling: Path) -> Path:
+    return sibling.with_suffix(".writing")
+
+
 def _create_sibling(target: Path) -> tuple[Path, BinaryIO]:
     """Create and lock a file. The lock dies with the process, which marks it as abandoned."""
     while True:
@@ -174,6 +229,7 @@ def _remove_abandoned(target: Path) -> None:
         for name in filter(sibling.fullmatch, os.listdir(target.parent)):
             with suppress(OSError), open(target.with_name(name), "r+b") as file:
                 if _lock(file, wait=False):
+                    _library_file(Path(file.name)).unlink(missing_ok=True)
                     os.unlink(file.name)
 
 

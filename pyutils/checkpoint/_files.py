@@ -10,18 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from pyutils._core.atomic import (
-    Replacement,
-    StrPath,
-    as_path,
-    atomic_write,
-    errors_naming,
-    make_directories,
-)
+from pyutils._core.atomic import Replacement, atomic_write, errors_naming, make_directories
+from pyutils._core.paths import StrPath, as_path
 from pyutils._core.ranks import is_main_process
 from pyutils._core.wrappers import unwrap
 from pyutils.checkpoint._loading import load_optimizer, load_state
-from pyutils.checkpoint._serialization import load, save, unmasked_write_errors, warn_if_refused
+from pyutils.checkpoint._serialization import (
+    load,
+    save_atomically,
+    unmasked_write_errors,
+    warn_if_refused,
+)
 
 
 def save_on_master(*args: Any, **kwargs: Any) -> None:
@@ -32,7 +31,7 @@ def save_on_master(*args: Any, **kwargs: Any) -> None:
 
 def _save_to_path_or_file(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
     if isinstance(f, (str, os.PathLike)):
-        save(obj, f, *args, **kwargs)
+        save_atomically(obj, as_path(f, "f"), *args, **kwargs)
     elif hasattr(f, "write"):
         with unmasked_write_errors():
             torch.save(obj, f, *args, **kwargs)
@@ -101,15 +100,15 @@ def save_checkpoint(
         "args": _settings(args),
     }
     make_directories(directory)
-    save(checkpoint, directory / fn)
+    save_atomically(checkpoint, directory / fn)
     if is_best:
         with open(directory / fn, "rb") as latest, atomic_write(directory / fn_best) as best:
             shutil.copyfileobj(latest, best)
     config: Any = getattr(model, "config", None)
     if hasattr(config, "to_json_file"):
         with errors_naming(directory / fn_cfg), Replacement(directory / fn_cfg) as replacement:
-            config.to_json_file(str(replacement.path))
-    save(tokenizer, directory / fn_tok)
+            config.to_json_file(str(replacement.path_for_library()))
+    save_atomically(tokenizer, directory / fn_tok)
     warn_if_refused(directory / fn, stacklevel=2)
 
 

@@ -10,20 +10,32 @@ import sys
 import threading
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
-from pyutils._core.atomic import StrPath, atomic_write, errors_naming
+from pyutils._core.atomic import Replacement, atomic_write, errors_naming, make_directories
 from pyutils._core.memory import is_oom_error
+from pyutils._core.paths import StrPath, as_path
 
 READ_SIZE = 1 << 20
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _ZIP_DIRECTORY_FLAG = 0x10
+# What is often found under a checkpoint's name, by how it starts.
+_OTHER_FILES = {
+    rb"version https://(git-lfs|hawser)": "a Git LFS pointer. Run `git lfs pull` to get the file",
+    rb"/annex/objects/": "a git-annex pointer. Run `git annex get` to get the file",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": "a web page. Download the file again",
+    rb"\x1f\x8b": "a gzip archive. Unpack it first",
+    rb"\x89HDF": "an HDF5 file",
+    rb"\x93NUMPY": "a NumPy array file",
+    rb"GGUF": "a GGUF file",
+}
 _allow_list_lock = threading.RLock()
 
 
@@ -31,10 +43,45 @@ class DamagedCheckpointError(RuntimeError):
     """A checkpoint no longer holds the bytes that were written."""
 
 
-def save(obj: object, path: StrPath, *args: Any, **kwargs: Any) -> None:
+def save_atomically(obj: object, path: StrPath, *args: Any, **kwargs: Any) -> None:
     """``torch.save`` to a path, atomically."""
     with atomic_write(path) as file, unmasked_write_errors():
         torch.save(obj, file, *args, **kwargs)
+
+
+def write_weights(weights: Mapping[str, Any], path: StrPath) -> None:
+    """Write a state dict atomically: as safetensors if ``path`` ends so, else by ``torch.save``."""
+    path = as_path(path, "path")
+    make_directories(path.parent)
+    if path.suffix.lower() != ".safetensors":
+        save_atomically(weights, path)
+        return
+    safetensors = _import_safetensors()
+    tensors, storages = {}, set()
+    for name, value in weights.items():
+        if not isinstance(value, torch.Tensor):
+            raise ValueError(
+                f"safetensors holds only tensors, but {name!r} is a {type(value).__name__}: "
+                f"write to {path.with_suffix('.pt')} instead"
+            )
+        # The format has no ties, and a strict load wants every name.
+        storage = value.untyped_storage().data_ptr()
+        tensors[name] = (value.clone() if storage in storages else value).contiguous()
+        storages.add(storage)
+    with errors_naming(path), Replacement(path) as replacement:
+        try:
+            safetensors.torch.save_file(tensors, replacement.path_for_library(), {"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}") from error
+
+
+def _import_safetensors() -> ModuleType:
+    try:
+        import safetensors.torch
+    except ModuleNotFoundError as error:
+        message = "This file needs the optional safetensors package: pip install safetensors"
+        raise ModuleNotFoundError(message, name="safetensors") from error
+    return safetensors
 
 
 @contextmanager
@@ -50,22 +97,44 @@ def unmasked_write_errors() -> Iterator[None]:
         raise
 
 
+def safe_torch_load(path: StrPath) -> Any:
+    """Load a ``torch.save`` or safetensors file onto the CPU, without running code from it.
+
+    Beside what ``weights_only=True`` allows, it takes namespaces, paths and NumPy's values.
+
+    Raises:
+        DamagedCheckpointError: The file fails its checksums, is cut short, or is something else.
+        pickle.UnpicklingError: It holds a class that is not allowed.
+    """
+    return load(as_path(path, "path"))
+
+
 def load(path: StrPath, *, check_crcs: bool = True) -> Any:
-    """Load a file onto the CPU without running code from it. Errors name the file."""
+    """Do the work of `safe_torch_load`. Errors name the file."""
     with errors_naming(path), open(path, "rb") as file:
-        is_zip = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
+        head = file.read(64)
+        for pattern, kind in _OTHER_FILES.items():
+            if re.match(pattern, head) and not _is_safetensors(head):
+                raise DamagedCheckpointError(f"{path} is not a checkpoint, but {kind}.")
+        is_zip = head.startswith(_ZIP_MAGIC)
         try:
+            if _is_safetensors(head):
+                return _import_safetensors().torch.load_file(path)
             if is_zip and check_crcs:
                 _check_zip(file)
             file.seek(0)
-            # Load the very file that was checked. torch knows some other formats by their name.
             # `weights_only` is left to default to True, so that torch's override variable works.
             with _wider_allow_list():
-                return torch.load(file if is_zip else path, map_location="cpu", mmap=False)
+                return torch.load(file, map_location="cpu", mmap=False)
         except Exception as error:
             if not _is_the_files_fault(error):
                 raise
             raise _explain(path, error, is_zip) from error
+
+
+def _is_safetensors(head: bytes) -> bool:
+    # Such a file starts with the 64-bit length of a JSON object, which is far below 4 GiB.
+    return head[4:9] == b"\0\0\0\0{"
 
 
 def warn_if_refused(path: StrPath, stacklevel: int) -> None:
@@ -99,7 +168,7 @@ def _is_the_files_fault(error: Exception) -> bool:
     if isinstance(error, OSError):
         # A damaged offset shows up as a seek to a negative position.
         return error.errno in (None, errno.EINVAL)
-    return not (isinstance(error, Warning) or is_oom_error(error))
+    return not (isinstance(error, (Warning, ImportError)) or is_oom_error(error))
 
 
 def _explain(path: StrPath, error: Exception, is_zip: bool) -> Exception:
