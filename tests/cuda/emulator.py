@@ -6,7 +6,6 @@ import re
 import shutil
 import struct
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,39 +41,37 @@ class Launch(NamedTuple):
 
 
 class Emulator:
-    def __init__(self, toolkit, sanitizer, folder):
-        self.toolkit = toolkit
-        self.sanitize = [f"-fsanitize={SANITIZERS[sanitizer]}", "-fno-sanitize-recover=all"]
-        self.objects = {}
-        sources = [*sorted((ROOT / "csrc/cuda").glob("*.cu")), *EMULATION.glob("*.cpp")]
-        self._build(sources, ROOT / "csrc", folder)
+    """Has one program for each file of csrc/cuda, which is built when it is first called."""
 
-    def with_fault(self, folder, source, edited, old, new):
-        """A build of ``source`` from a copy of csrc, where ``edited`` has ``new`` for ``old``."""
-        csrc = Path(shutil.copytree(ROOT / "csrc", folder / "csrc"))
-        text = (csrc / "cuda" / edited).read_text()
-        assert text.count(old) == 1
-        (csrc / "cuda" / edited).write_text(text.replace(old, new))
+    def __init__(self, toolkit, sanitizer, folder):
+        self.includes = [f"-I{EMULATION}", *(f"-isystem{path}" for path in toolkit.include_folders)]
+        self.sanitize = [f"-fsanitize={SANITIZERS[sanitizer]}", "-fno-sanitize-recover=all"]
+        self.csrc, self.folder = ROOT / "csrc", folder
+        self.runtime = [self._compile(source) for source in EMULATION.glob("*.cpp")]
+
+    def with_fault(self, folder, edited, old, new):
+        """An emulator of a copy of csrc, where the file ``edited`` has ``new`` for ``old``."""
         faulty = copy.copy(self)
-        faulty._build([csrc / "cuda" / source], csrc, folder)
+        faulty.csrc, faulty.folder = shutil.copytree(self.csrc, folder / "csrc"), folder
+        text = (self.csrc / "cuda" / edited).read_text()
+        assert text.count(old) == 1
+        (faulty.csrc / "cuda" / edited).write_text(text.replace(old, new))
         return faulty
 
-    def _build(self, sources, csrc, folder):
-        includes = [f"-I{EMULATION}", f"-I{csrc}"]
-        includes += [f"-isystem{path}" for path in self.toolkit.include_folders]
+    def _compile(self, source):
+        output = self.folder / f"{source.name}.o"
+        flags = [*FLAGS, *self.includes, f"-I{self.csrc}"]
+        flags += [] if source.name == "threads.cpp" else self.sanitize
+        run_compiler(COMPILER, *flags, "-xc++", "-c", source, "-o", output)
+        return output
 
-        def compile_object(source):
-            output = folder / f"{source.stem}.o"
-            sanitize = [] if source.name == "threads.cpp" else self.sanitize
-            run_compiler(
-                COMPILER, *FLAGS, *sanitize, *includes, "-xc++", "-c", source, "-o", output
-            )
-            return source.name, output
-
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            self.objects = self.objects | dict(pool.map(compile_object, sources))
-        self.program = folder / "emulator"
-        run_compiler(COMPILER, *self.sanitize, *self.objects.values(), "-o", self.program)
+    def _program(self, name):
+        program = self.folder / name
+        if not program.exists():
+            sources = [self.csrc / f"cuda/{name}.cu", EMULATION / f"calls/{name}.cpp"]
+            objects = [*map(self._compile, sources), *self.runtime]
+            run_compiler(COMPILER, *self.sanitize, *objects, "-o", program)
+        return program
 
     def launches(self, name, *arguments):
         """Like ``call``, but returns the shape of each launch."""
@@ -82,7 +79,7 @@ class Emulator:
         return [Launch(*map(int, shape)) for shape in shapes]
 
     def call(self, name, *arguments):
-        """Run a function of emulation/main.cpp, which may write to any tensor. Returns its log."""
+        """Run emulation/calls/``name``.cpp, which may write to any tensor. Returns its log."""
         storages, packed = {}, []
         for argument in arguments:
             if isinstance(argument, torch.Tensor):
@@ -100,7 +97,7 @@ class Emulator:
         request = b"".join([struct.pack("q", len(buffers)), *sized, *packed])
 
         result = subprocess.run(
-            [self.program, name], input=request, capture_output=True, env=os.environ | OPTIONS
+            [self._program(name)], input=request, capture_output=True, env=os.environ | OPTIONS
         )
         if result.returncode != 0:
             raise EmulationError(result.stderr.decode())

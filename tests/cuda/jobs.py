@@ -4,44 +4,13 @@
 """
 
 import sys
-from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
-from pyutils import cross_entropy, ema_update_, linear_cross_entropy, pad_sequence
+from pyutils import cross_entropy, linear_cross_entropy, pad_sequence
 from pyutils.ops import native
-
-
-class Job(NamedTuple):
-    # New random CPU tensors, always of the same shapes.
-    make_inputs: Callable
-    # From those tensors, on any device, to a list of results. It may overwrite them.
-    run: Callable
-
-    def check(self, results, inputs):
-        """Hold ``results`` against what the CPU makes of ``inputs``."""
-        expected = self.run(*(tensor.clone() for tensor in inputs))
-        for result, value in zip(results, expected, strict=True):
-            result = result.cpu()
-            assert (result.dtype, result.shape) == (value.dtype, value.shape)
-            if value.is_floating_point():
-                tolerance = max(torch.finfo(value.dtype).eps, 1e-5)
-                assert (result.double() - value).norm() <= tolerance * value.double().norm()
-            else:
-                assert torch.equal(result, value)
-
-
-def ema_job(sizes, average_dtype=torch.float32, dtype=torch.float32, tensor_decay=False):
-    def make_inputs():
-        values = [(9 * torch.randn(sum(sizes))).to(kind) for kind in (average_dtype, dtype)]
-        return [*values, torch.rand((), dtype=torch.float64)]
-
-    def run(averages, tensors, decay):
-        ema_update_(averages.split(sizes), tensors.split(sizes), decay if tensor_decay else 0.75)
-        return [averages]
-
-    return Job(make_inputs, run)
+from tests.cuda.ema_jobs import EMA_JOBS
+from tests.cuda.job import Job
 
 
 def loss_job(shape, dtype=torch.float32, weighted=False, **options):
@@ -79,13 +48,7 @@ def pad_job(lengths, step, dtype, **options):
     )
 
 
-ODD_SIZES = [0, 1, 4099, 0, 7, 20001, 256]
-JOBS = {
-    "ema": ema_job(ODD_SIZES),
-    "ema of bf16": ema_job(ODD_SIZES, dtype=torch.bfloat16, tensor_decay=True),
-    "ema in fp16 of fp64": ema_job(ODD_SIZES, torch.float16, torch.float64),
-    "ema of integers": ema_job(ODD_SIZES, torch.int16, torch.int16),
-    "ema in three launches": ema_job([5, 32] * 1100),
+JOBS = EMA_JOBS | {
     "loss of narrow rows": loss_job((130, 10), reduction="none"),
     "loss of many rows": loss_job((17000, 3), weighted=True),
     "loss of middling rows": loss_job((33, 1000), torch.float16, reduction="sum"),

@@ -42,7 +42,7 @@ class Loss:
         loss = None if self.reduction == "none" else self.output()
         self.saved = (self.output(4, self.target.numel()), self.output())
         self.launches += emulator.launches(
-            "forward",
+            "cross_entropy_forward",
             *self._input(),
             *(self.token_weight, self.normalizer, self.ignore_index),
             *(REDUCTIONS.index(self.reduction), self.smoothing, self.z_loss),
@@ -52,7 +52,7 @@ class Loss:
 
     def backward(self, emulator, upstream, grad):
         arguments = (*self._input(), *self.saved, upstream, upstream.dim() > 0, grad)
-        self.launches += emulator.launches("backward", *arguments, *grad.stride())
+        self.launches += emulator.launches("cross_entropy_backward", *arguments, *grad.stride())
 
     def in_float64(self, upstream):
         """The loss and its gradient from the definition, and the size of each row's terms."""
