@@ -1,59 +1,50 @@
-// For a row of C logits x with target t, class weights w and smoothing e:
+// For a row of logits x with target probabilities q, class weights w and smoothing e:
 //
-//   loss = (1 - e) w[t] (lse - x[t])  +  e / C sum(w[c] (lse - x[c]))  +  z_loss lse^2
+//   loss = (1 - e) sum(w q (lse - x))  +  e / K sum(w (lse - x))  +  z_loss lse^2
 //
-// where lse = log(sum(exp(x))). Forward reduces a row to a RowSummary, and from that derives the
-// loss and four RowCoefficients. Backward needs only those and the logits.
+// where lse = log(sum(exp(x))). q need not sum to 1, and a class index stands for a one-hot q. The
+// second sum is over K classes: all of them, or with `skip_masked` those whose logit is not -inf.
+// Forward reduces a row to a summary, and from that derives the loss and four RowCoefficients.
+// Backward needs only those, the logits and the targets.
 #pragma once
 
 #include <cstdint>
 
-#include "common/dtype.h"
-#include "common/scalar.h"
+#include "common/logits.h"
 
 namespace pyutils {
 
 // The values are torch's.
 enum class Reduction : int64_t { None = 0, Mean = 1, Sum = 2 };
 
-// Strides, in elements, of an (outer, inner, classes) tensor. They may be anything, 0 included.
-struct RowStrides {
-  int64_t outer;
-  int64_t inner;
-  int64_t classes;
-};
-
-// Arrays marked "acc" are contiguous, and hold doubles for Float64 logits and floats otherwise.
-struct CrossEntropyInput {
-  const void* logits;
-  DType dtype;
-  int64_t rows;     // outer * inner, perhaps 0
-  int64_t inner;    // at least 1
-  int64_t classes;  // at least 1
-  RowStrides strides;
-  const int64_t* target;     // [rows]
+// With any rows, exactly one of `target` and `probabilities` is given.
+struct CrossEntropyInput : Logits {
+  const int64_t* target;      // [rows]
+  const void* probabilities;  // shaped like the logits
+  DType probability_dtype;    // that of the logits, or Float32 for 16-bit logits
+  RowStrides probability_strides;
   const void* class_weight;  // acc [classes], or null
-  double softcap;            // 0 for none
-
-  PYUTILS_INLINE int64_t row_offset(int64_t row, const RowStrides& of) const {
-    return row < inner ? row * of.inner : row / inner * of.outer + row % inner * of.inner;
-  }
+  bool skip_masked;
 };
 
 // A row counts unless its target is `ignore_index` or its token weight is 0. One that does not
-// has a loss and coefficients of 0, whatever its logits hold.
+// has a loss and coefficients of 0, whatever its logits and probabilities hold.
+//
+// A row's share of a Mean's denominator is token_weight * w[target], or with probabilities its
+// token weight alone.
 struct CrossEntropyForward : CrossEntropyInput {
   const void* token_weight;  // acc [rows], or null
   const void* normalizer;    // acc [1], or null; replaces the denominator of a Mean
   int64_t ignore_index;
   Reduction reduction;
   double smoothing;
+  double smoothing_per_class;  // smoothing / classes, since dividing doubles is slow on a GPU
   double z_loss;
 
   void* row_loss;      // out: acc [rows]; mere scratch space unless Reduction::None
   void* coefficients;  // out: acc [4][rows], in the order of RowCoefficients
   void* loss;          // out: acc [1], sum(row_loss) / denominator; null for Reduction::None
-  void* denominator;   // out: acc [1], sum(token_weight * w[t]) for a Mean, otherwise 1
+  void* denominator;   // out: acc [1], the sum of the rows' shares for a Mean, otherwise 1
 };
 
 struct CrossEntropyBackward : CrossEntropyInput {
@@ -66,33 +57,56 @@ struct CrossEntropyBackward : CrossEntropyInput {
   RowStrides grad_strides;
 };
 
-PYUTILS_INLINE bool is_valid_target(const CrossEntropyForward& args, int64_t target) {
-  return ((target >= 0) & (target < args.classes)) | (target == args.ignore_index);
+// Calls `body` with values of the storage types of the logits and of the probabilities.
+template <class Body>
+void dispatch_probabilities(const CrossEntropyInput& args, Body&& body) {
+  dispatch_floating(args.dtype, [&](auto storage) {
+    if (args.probability_dtype == args.dtype) {
+      body(storage, storage);
+    } else {
+      body(storage, Accumulator<decltype(storage)>{});
+    }
+  });
 }
 
-// The last step of forward, given the sums over rows of the loss and of token_weight * w[t].
+// The last step of forward, given the sums over rows of their losses and their shares.
 template <class Scalar>
 PYUTILS_INLINE void write_reduction(const CrossEntropyForward& args, double loss, double weight) {
   double denominator = 1;
   if (args.reduction == Reduction::Mean) {
     denominator = args.normalizer ? *static_cast<const Scalar*>(args.normalizer) : weight;
+    // A batch of padding has a token count of 0, and must add nothing to a running loss.
+    if (args.normalizer && denominator == 0 && weight == 0) denominator = 1;
   }
   *static_cast<Scalar*>(args.denominator) = static_cast<Scalar>(denominator);
   if (args.loss) *static_cast<Scalar*>(args.loss) = static_cast<Scalar>(loss / denominator);
 }
 
+// Takes the logit as it is stored, before any softcap.
+template <class V>
+PYUTILS_INLINE auto is_masked(V logit) {
+  return logit == V(-kInfinity<float>);
+}
+
+// weight * distance, but 0 for no weight even at an infinite distance.
+template <class V>
+PYUTILS_INLINE V weigh(V weight, V distance) {
+  return where(weight == V(0), V(0), weight * distance);
+}
+
 // Some of a row's classes, after any softcap. Everything is relative to the maximum, so that
-// logits far from zero lose no digits.
+// logits far from zero lose no digits. With `skip_masked`, the last three leave out masked classes.
 template <class V>
 struct RowSummary {
   V max;     // starts at kLowest, not at -inf, so that x - max is never -inf - -inf
-  V others;  // sum(exp(x - max)) without the target, whose 1 would swamp a confident row's sum
+  V others;  // sum(exp(x - max)) without an index target, whose 1 would swamp a confident row's sum
   V spread;  // sum(w (max - x)); read only with smoothing
   V weight;  // sum(w); read only with smoothing
+  V count;   // the number of classes; read only with smoothing and `skip_masked`
 
   PYUTILS_INLINE void raise_max(V new_max) {
     others = others * exp(max - new_max);
-    spread = spread + where(weight == V(0), V(0), weight * (new_max - max));
+    spread = spread + weigh(weight, new_max - max);
     max = new_max;
   }
 
@@ -103,11 +117,35 @@ struct RowSummary {
     others = others + part.others;
     spread = spread + part.spread;
     weight = weight + part.weight;
+    count = count + part.count;
   }
 };
 
-// The gradient of a row's loss is `target` at its target, and elsewhere
-// softmax * exp(x - max) - uniform * w[c].
+// The same for a row whose target is probabilities.
+template <class V>
+struct ProbabilitySummary {
+  RowSummary<V> row;
+  V cost;  // sum(weigh(w q, max - x))
+  V mass;  // sum(w q)
+
+  PYUTILS_INLINE void raise_max(V new_max) {
+    cost = cost + weigh(mass, new_max - row.max);
+    row.raise_max(new_max);
+  }
+
+  PYUTILS_INLINE void merge(ProbabilitySummary part) {
+    const V new_max = maximum(row.max, part.row.max);
+    cost = (cost + weigh(mass, new_max - row.max)) +
+           (part.cost + weigh(part.mass, new_max - part.row.max));
+    mass = mass + part.mass;
+    row.merge(part.row);
+  }
+};
+
+// The gradient of a row's loss is softmax * exp(x - max) - uniform * w, except that:
+// - at an index target it is `target`;
+// - probabilities add target * w q;
+// - with `skip_masked`, a masked class has no `uniform` term.
 template <class V>
 struct RowCoefficients {
   V max;
@@ -131,6 +169,33 @@ struct RowResult {
   RowCoefficients<V> coefficients;
 };
 
+// What smoothing and the z-loss add to a row, whatever the kind of its target.
+template <class V>
+struct Regularizers {
+  V loss;
+  V softmax;  // multiplies the softmax in the gradient
+  V uniform;
+};
+
+template <class V>
+PYUTILS_INLINE Regularizers<V> regularize(const CrossEntropyForward& args, const RowSummary<V>& row,
+                                          V log_total) {
+  Regularizers<V> terms{V(0), V(0), V(0)};
+  // A term that is off must not be multiplied by 0 instead, since it can be infinite.
+  if (args.smoothing != 0) {
+    terms.uniform = args.skip_masked ? V(args.smoothing) / maximum(row.count, V(1))
+                                     : V(args.smoothing_per_class);
+    terms.loss = terms.uniform * (row.weight * log_total + row.spread);
+    terms.softmax = terms.uniform * row.weight;
+  }
+  if (args.z_loss != 0) {
+    const V lse = row.max + log_total;
+    terms.loss = terms.loss + V(args.z_loss) * lse * lse;
+    terms.softmax = terms.softmax + V(2 * args.z_loss) * lse;
+  }
+  return terms;
+}
+
 // `target_logit` is after any softcap, as the summary is.
 template <class V>
 PYUTILS_INLINE RowResult<V> finish_row(const CrossEntropyForward& args, const RowSummary<V>& row,
@@ -139,47 +204,48 @@ PYUTILS_INLINE RowResult<V> finish_row(const CrossEntropyForward& args, const Ro
   const V own = exp(-gap);
   const V total = row.others + own;
   // The largest class adds exactly 1 to the total. Taking that out before adding keeps the rest.
-  const V excess = where(gap == V(0), row.others, (row.others - V(1)) + own);
-  const V log_total = where(total > V(0), log1p(excess), V(kNaN<float>));
+  const V log_total =
+      log_of_total(total, where(gap == V(0), row.others, (row.others - V(1)) + own));
+  const Regularizers<V> extra = regularize(args, row, log_total);
 
   const V hard_share = V(1 - args.smoothing) * target_weight;
-  const V soft_share = V(args.smoothing / static_cast<double>(args.classes));
-  V loss = hard_share * (log_total + gap);
-  V other_shares = V(0);
-  // A term that is off must not be multiplied by 0 instead, since it can be infinite.
-  if (args.smoothing != 0) {
-    loss = loss + soft_share * (row.weight * log_total + row.spread);
-    other_shares = soft_share * row.weight;
-  }
-  if (args.z_loss != 0) {
-    const V lse = row.max + log_total;
-    loss = loss + V(args.z_loss) * lse * lse;
-    other_shares = other_shares + V(2 * args.z_loss) * lse;
-  }
+  // A masked target that a softcap has made finite needs no such care: its slope is 0.
+  const V smoothed_weight =
+      args.skip_masked ? where(is_masked(target_logit), V(0), target_weight) : target_weight;
   // 1 - p is others / total, which does not cancel as p nears 1.
   const V target_grad =
-      (other_shares * own - hard_share * row.others) / total - soft_share * target_weight;
-  const RowCoefficients<V> coefficients{row.max, (hard_share + other_shares) / total, soft_share,
-                                        target_grad};
+      (extra.softmax * own - hard_share * row.others) / total - extra.uniform * smoothed_weight;
+  const RowCoefficients<V> coefficients{row.max, (hard_share + extra.softmax) / total,
+                                        extra.uniform, target_grad};
+  const V loss = hard_share * (log_total + gap) + extra.loss;
   return {loss * token_weight, coefficients.scaled(token_weight)};
 }
 
-// The gradient at a class other than the target, before the softcap's slope.
+template <class V>
+PYUTILS_INLINE RowResult<V> finish_row(const CrossEntropyForward& args,
+                                       const ProbabilitySummary<V>& summary, V token_weight) {
+  const V total = summary.row.others;
+  const V log_total = log_of_total(total, total - V(1));
+  const Regularizers<V> extra = regularize(args, summary.row, log_total);
+  const V hard_share(1 - args.smoothing);
+  const RowCoefficients<V> coefficients{summary.row.max,
+                                        (hard_share * summary.mass + extra.softmax) / total,
+                                        extra.uniform, -hard_share};
+  const V loss = weigh(hard_share, summary.mass * log_total + summary.cost) + extra.loss;
+  return {loss * token_weight, coefficients.scaled(token_weight)};
+}
+
+// The gradient at a class other than an index target, before the softcap's slope. `class_weight`
+// is 0 for a class that `skip_masked` leaves out.
 template <class V>
 PYUTILS_INLINE V class_gradient(const RowCoefficients<V>& row, V logit, V class_weight) {
   return row.softmax * exp(logit - row.max) - row.uniform * class_weight;
 }
 
+// The same against probabilities. `wanted` is w q, whether or not the class is masked.
 template <class V>
-struct CappedLogit {
-  V value;
-  V slope;
-};
-
-template <class V>
-PYUTILS_INLINE CappedLogit<V> apply_softcap(V logit, V cap, V inverse_cap) {
-  const V unit = tanh(logit * inverse_cap);
-  return {cap * unit, V(1) - unit * unit};
+PYUTILS_INLINE V class_gradient(const RowCoefficients<V>& row, V logit, V class_weight, V wanted) {
+  return class_gradient(row, logit, class_weight) + row.target * wanted;
 }
 
 }  // namespace pyutils

@@ -3,6 +3,7 @@
 #include "common/cross_entropy.h"
 #include "common/ema.h"
 #include "common/pad.h"
+#include "common/token_stats.h"
 
 namespace pyutils {
 
@@ -13,6 +14,8 @@ struct Kernels {
   void (*cross_entropy_forward)(const CrossEntropyForward&, int device);
   void (*cross_entropy_backward)(const CrossEntropyBackward&, int device);
   void (*pad)(const PadArgs&, int device);
+  void (*token_stats_forward)(const TokenStatsForward&, int device);
+  void (*token_stats_backward)(const TokenStatsBackward&, int device);
 };
 
 }  // namespace pyutils

@@ -21,6 +21,8 @@ using std::tanh;
 template <class T>
 inline constexpr T kLowest = std::numeric_limits<T>::lowest();
 template <class T>
+inline constexpr T kInfinity = std::numeric_limits<T>::infinity();
+template <class T>
 inline constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
 
 template <class T>

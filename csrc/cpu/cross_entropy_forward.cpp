@@ -39,7 +39,7 @@ class Summaries {
     const auto get = [&](int64_t segment) {
       return RowSummary<V>{
           load<V>(field(segment, 0, row), count), load<V>(field(segment, 1, row), count),
-          load<V>(field(segment, 2, row), count), load<V>(field(segment, 3, row), count)};
+          load<V>(field(segment, 2, row), count), load<V>(field(segment, 3, row), count), V(0)};
     };
     RowSummary<V> summary = get(0);
     for (int64_t segment = 1; segment < segments_; ++segment) summary.merge(get(segment));
@@ -90,7 +90,7 @@ __attribute__((flatten)) void summarize_along_row(const CrossEntropyForward& arg
   using V = Vec<Scalar>;
   const int64_t row = block.first_row;
   if (token_weight<Scalar>(args, row) == 0) {
-    summaries.set(block.segment, row, {0, 0, 0, 0});
+    summaries.set(block.segment, row, {0, 0, 0, 0, 0});
     return;
   }
   const auto* logits = reader.logits + args.row_offset(row, args.strides) + block.first_class;
@@ -117,7 +117,7 @@ __attribute__((flatten)) void summarize_along_row(const CrossEntropyForward& arg
     }
   });
   const Scalar total_weight = Reader::kWeighted ? weight.sum() : block.classes;
-  summaries.set(block.segment, row, {max.lanes[0], others.sum(), spread.sum(), total_weight});
+  summaries.set(block.segment, row, {max.lanes[0], others.sum(), spread.sum(), total_weight, 0});
 }
 
 // Across rows, one lane adds up a whole segment. Settling now and then keeps the running part
@@ -180,7 +180,8 @@ __attribute__((flatten)) void summarize_across_rows(const CrossEntropyForward& a
   for_each_vector<V>(block.rows, [&](int64_t row, int count) {
     const auto& rows = state[row / V::kLanes];
     summaries.set(block.segment, block.first_row + row,
-                  {rows.max, rows.others.total(), rows.spread.total(), V(total_weight)}, count);
+                  {rows.max, rows.others.total(), rows.spread.total(), V(total_weight), V(0)},
+                  count);
   });
 }
 

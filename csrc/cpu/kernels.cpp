@@ -2,6 +2,7 @@
 
 namespace pyutils::cpu::PYUTILS_ISA {
 
-extern const Kernels kKernels{ema_update, cross_entropy_forward, cross_entropy_backward, pad};
+extern const Kernels kKernels{
+    ema_update, cross_entropy_forward, cross_entropy_backward, pad, nullptr, nullptr};
 
 }  // namespace pyutils::cpu::PYUTILS_ISA

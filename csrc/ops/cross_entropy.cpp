@@ -91,6 +91,7 @@ std::tuple<Tensor, Tensor, Tensor> cross_entropy(Tensor logits, Tensor target,
   args.ignore_index = ignore_index;
   args.reduction = static_cast<Reduction>(reduction);
   args.smoothing = smoothing;
+  args.smoothing_per_class = smoothing / static_cast<double>(args.classes);
   args.z_loss = z_loss;
 
   const bool reduces = args.reduction != Reduction::None;
@@ -98,6 +99,10 @@ std::tuple<Tensor, Tensor, Tensor> cross_entropy(Tensor logits, Tensor target,
   const Tensor loss = reduces ? allocate(logits, dtype, {}) : row_loss;
   const Tensor coefficients = allocate(logits, dtype, {4, args.rows});
   const Tensor denominator = allocate(logits, dtype, {});
+  std::optional<Tensor> scratch;
+  if (const int64_t size = logits.is_cuda() ? scratch_size(args.rows, args.classes) : 0) {
+    args.scratch = scratch.emplace(allocate(logits, dtype, {size})).mutable_data_ptr();
+  }
   args.row_loss = row_loss.mutable_data_ptr();
   args.loss = reduces ? loss.mutable_data_ptr() : nullptr;
   args.coefficients = coefficients.mutable_data_ptr();
