@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,13 @@ class DType(enum.Enum):
     bfloat16 = ...
     float16 = ...
 
+def start_tensor_reader(
+    keys_of: Callable[[Tensor], int],
+    harmless_keys: int,
+    address_of: Callable[[Tensor], int] | None,
+    may_forge_handles: bool,
+    /,
+) -> tuple[bool, bool, bool]: ...
 def supported_cpu_isas() -> list[str]: ...
 def cpu_isa() -> str: ...
 def set_cpu_isa(name: str, /) -> None: ...

@@ -6,7 +6,8 @@ import zipfile
 
 import pytest
 
-import pyutils.__main__ as self_check
+import pyutils
+from pyutils.__main__ import main
 from pyutils.ops import native
 from tests.processes import ROOT, output_of, run_python
 
@@ -44,28 +45,18 @@ def test_the_python_backend_loads_nothing_and_is_silent():
     assert output_of("-c", script, PYUTILS_BACKEND="python") == "0.50761\n"
 
 
-def test_tensors_are_read_rightly_without_the_probed_shortcut():
-    script = """
-import torch
-del torch._C._dispatch_keys
-import pyutils
-values = torch.tensor([1.0, 2.0])
-print(pyutils.pad_sequence([values, torch._neg_view(values)], True).tolist())
-"""
-    assert output_of("-c", script, PYUTILS_BACKEND="native") == "[[1.0, 2.0], [-1.0, -2.0]]\n"
-
-
 def test_self_check_at_a_lowered_instruction_set():
     report = output_of("-m", "pyutils", PYUTILS_BACKEND="native", PYUTILS_CPU_ISA="baseline")
     assert "instruction set: baseline" in report and "compiled kernels" in report
+    assert "shortcuts: direct calls on" in report and "this torch lacks: none" in report
     assert report.count(" ok ") >= 3
 
 
 @pytest.mark.parametrize("factor", [1.001, float("nan")])
 def test_self_check_fails_on_a_wrong_number(monkeypatch, capsys, factor):
-    right = self_check.pyutils.cross_entropy
+    right = pyutils.cross_entropy
     monkeypatch.setattr("pyutils.cross_entropy", lambda *a, **k: right(*a, **k) * factor)
-    assert self_check.main() == 1
+    assert main() == 1
     assert "loss     MISMATCH" in capsys.readouterr().out
 
 

@@ -1,4 +1,4 @@
-// Which kernels serve which device. Both roads into them, the dispatcher and pybind11, ask here.
+// Which kernels run on which device. Both paths to them, the dispatcher and pybind11, ask here.
 #pragma once
 
 #include <optional>

@@ -7,8 +7,8 @@
 
 PYBIND11_MODULE(_C, module) {
   using namespace pyutils;
-  init_tensor_reader();
   enable_cpu();
+  module.def("start_tensor_reader", start_tensor_reader);
   module.def("supported_cpu_isas", supported_cpu_isas);
   module.def("cpu_isa", cpu_isa);
   module.def("set_cpu_isa", set_cpu_isa);

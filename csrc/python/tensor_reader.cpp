@@ -1,11 +1,12 @@
 #include "python/tensor_reader.h"
 
+#include <dlfcn.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <array>
-#include <bit>
 #include <cstring>
 #include <optional>
+#include <stdexcept>
 
 namespace py = pybind11;
 
@@ -19,7 +20,7 @@ struct KnownDType {
   py::handle object = {};
 };
 
-const KnownDType kDTypes[] = {
+KnownDType known_dtypes[] = {
     {"bool", kDLBool, 8},
     {"int8", kDLInt, 8},
     {"int16", kDLInt, 16},
@@ -39,24 +40,25 @@ const KnownDType kDTypes[] = {
     {"float8_e5m2", kDLFloat8_e5m2, 8},
 };
 
-// The references are kept for the life of the process.
+// The references are kept for the life of the process. Until they are set, no tensor is ordinary.
 py::handle tensor_type;
 py::handle parameter_type;
-py::handle is_neg;
-py::handle is_conj;
 py::handle requires_grad;
 std::array<KnownDType, 64> dtypes;  // by torch's number for each
 
-const int32_t kStrided = aoti_torch_layout_strided();
 const int32_t kCpu = aoti_torch_device_type_cpu();
 const int32_t kCuda = aoti_torch_device_type_cuda();
 constexpr size_t kImplBytes = 208;  // the limit that torch asserts on the size of a TensorImpl
-bool impl_follows_header = false;
 
-// Where a TensorImpl keeps its dispatch keys, and which of them mean that memory does not hold the
-// values. Asking is_neg() through Python takes longer than reading all the rest.
+// torch has this from 2.14, which is later than the ABI that we build for.
+const auto tensor_from_pyobject = reinterpret_cast<AOTITorchError (*)(void*, AtenTensorHandle*)>(
+    dlsym(RTLD_DEFAULT, "torch_tensor_from_pyobject"));
+
+py::handle ask_for_keys;
+uint64_t harmless_keys = 0;
+// Where a TensorImpl keeps its dispatch keys. Asking Python takes longer than reading all the rest.
 std::optional<size_t> key_set_offset;
-uint64_t lazy_keys = 0;
+bool forges_handles = false;
 
 template <class T>
 T peek(const void* object, size_t offset) {
@@ -65,30 +67,35 @@ T peek(const void* object, size_t offset) {
   return value;
 }
 
-void* word_after_header(PyObject* object) {
-  return peek<void*>(object, sizeof(PyObject));
+void* impl_of(PyObject* tensor) {
+  return peek<void*>(tensor, sizeof(PyObject));
 }
 
-void* ask_for_impl(PyObject* tensor) {
-  return PyLong_AsVoidPtr(py::object(py::handle(tensor).attr("_cdata")).ptr());
-}
-
-// torch's C functions take the address of an at::Tensor, which is one pointer: the `_cdata`.
-// DLPack's exchange interface takes twice as long, and does not show a freed storage.
+// A forged handle is the address of a pointer to the TensorImpl, which is what an at::Tensor
+// holds. That saves an allocation for each tensor, but torch does not promise it.
 class Handle {
  public:
-  explicit Handle(PyObject* tensor)
-      : impl_(impl_follows_header ? word_after_header(tensor) : ask_for_impl(tensor)) {}
+  explicit Handle(PyObject* tensor) {
+    if (forges_handles) {
+      impl_ = impl_of(tensor);
+      handle_ = reinterpret_cast<AtenTensorHandle>(&impl_);
+    } else if (tensor_from_pyobject(tensor, &handle_) != AOTI_TORCH_SUCCESS) {
+      throw std::runtime_error("torch gave no handle for a tensor");
+    }
+  }
+  Handle(const Handle&) = delete;
+  Handle& operator=(const Handle&) = delete;
+  ~Handle() {
+    if (!impl_) aoti_torch_delete_tensor_object(handle_);
+  }
 
   // Zero if torch has no answer.
   template <class T>
   T get(AOTITorchError (*getter)(AtenTensorHandle, T*)) {
     T value{};
-    getter(reinterpret_cast<AtenTensorHandle>(&impl_), &value);
+    getter(handle_, &value);
     return value;
   }
-
-  uint64_t keys(size_t offset) const { return peek<uint64_t>(impl_, offset); }
 
   const KnownDType* dtype() {
     const size_t number = get(aoti_torch_get_dtype);
@@ -103,7 +110,8 @@ class Handle {
   }
 
  private:
-  void* impl_;
+  void* impl_ = nullptr;
+  AtenTensorHandle handle_ = nullptr;
 };
 
 // A subclass may give its memory any meaning.
@@ -112,93 +120,88 @@ bool is_ordinary(PyObject* object) {
   return type == tensor_type.ptr() || type == parameter_type.ptr();
 }
 
-bool answers_no(py::handle method, PyObject* tensor) {
-  PyObject* answer = PyObject_Vectorcall(method.ptr(), &tensor, 1, nullptr);
-  if (!answer) PyErr_Clear();
-  Py_XDECREF(answer);
-  return answer == Py_False;
+// Any other key may mean that memory does not hold the values, as with a conjugate view.
+bool has_only_harmless_keys(PyObject* tensor) {
+  const uint64_t keys = key_set_offset ? peek<uint64_t>(impl_of(tensor), *key_set_offset)
+                                       : ask_for_keys(py::handle(tensor)).cast<uint64_t>();
+  return (keys & ~harmless_keys) == 0;
 }
 
-bool is_lazy(PyObject* tensor) {
-  if (key_set_offset) return Handle(tensor).keys(*key_set_offset) & lazy_keys;
-  return !answers_no(is_neg, tensor) || !answers_no(is_conj, tensor);
-}
-
-// The two shortcuts rest on layouts that torch does not promise. So each is found by looking at
-// real tensors, and if it is not there, the question is put to Python instead.
-void find_shortcuts(const py::module_& torch) {
-  const py::object plain =
-      torch.attr("empty")(1, py::arg("dtype") = torch.attr("complex64"), py::arg("device") = "cpu");
-  impl_follows_header = word_after_header(plain.ptr()) == ask_for_impl(plain.ptr());
-  try {
-    const py::object lazy = torch.attr("_neg_view")(plain.attr("conj")());
-    const auto keys_of = [&](py::handle tensor) {
-      return torch.attr("_C").attr("_dispatch_keys")(tensor).attr("raw_repr")().cast<uint64_t>();
+// torch promises neither where the TensorImpl is nor where its keys are, so both are found by
+// looking at two tensors whose keys differ.
+std::optional<size_t> find_key_set(const py::object& plain, const py::object& address_of) {
+  const py::object conjugate = plain.attr("conj")();
+  const auto both = [&](auto holds) { return holds(plain) && holds(conjugate); };
+  const auto impl_is_found = [&](const py::object& tensor) {
+    return reinterpret_cast<uintptr_t>(impl_of(tensor.ptr())) ==
+           address_of(tensor).cast<uintptr_t>();
+  };
+  if (address_of.is_none() || !both(impl_is_found)) return std::nullopt;
+  for (size_t offset = 0; offset < kImplBytes; offset += sizeof(uint64_t)) {
+    const auto keys_are_here = [&](const py::object& tensor) {
+      return peek<uint64_t>(impl_of(tensor.ptr()), offset) == ask_for_keys(tensor).cast<uint64_t>();
     };
-    const uint64_t plain_keys = keys_of(plain), both_keys = keys_of(lazy);
-    lazy_keys = plain_keys ^ both_keys;
-    if (std::popcount(lazy_keys) != 2) return;
-    for (size_t offset = 0; offset < kImplBytes && !key_set_offset; offset += sizeof(uint64_t)) {
-      if (Handle(plain.ptr()).keys(offset) == plain_keys &&
-          Handle(lazy.ptr()).keys(offset) == both_keys) {
-        key_set_offset = offset;
-      }
-    }
-  } catch (const py::error_already_set&) {
-    // This torch has renamed those private functions.
+    if (both(keys_are_here)) return offset;
   }
+  return std::nullopt;
 }
 
 }  // namespace
 
-void init_tensor_reader() {
+ReaderShortcuts start_tensor_reader(py::object keys_of, uint64_t harmless, py::object address_of,
+                                    bool may_forge_handles) {
   const py::module_ torch = py::module_::import("torch");
+  const auto empty = [&](py::handle dtype) {
+    return torch.attr("empty")(1, py::arg("dtype") = dtype, py::arg("device") = "cpu");
+  };
+  for (KnownDType& known : known_dtypes) {
+    known.object = py::object(torch.attr(known.name)).release();
+  }
+  ask_for_keys = keys_of.release();
+  key_set_offset = find_key_set(empty(torch.attr("complex64")), address_of);
+  forges_handles = may_forge_handles && key_set_offset;
+  if (!forges_handles && !tensor_from_pyobject) return {};
+
+  for (const KnownDType& known : known_dtypes) {
+    dtypes.at(Handle(empty(known.object).ptr()).get(aoti_torch_get_dtype)) = known;
+  }
+  harmless_keys = harmless;
   tensor_type = py::object(torch.attr("Tensor")).release();
   parameter_type = py::object(torch.attr("nn").attr("Parameter")).release();
-  is_neg = py::object(tensor_type.attr("is_neg")).release();
-  is_conj = py::object(tensor_type.attr("is_conj")).release();
   requires_grad = py::object(tensor_type.attr("requires_grad")).release();
-  find_shortcuts(torch);
-  for (KnownDType known : kDTypes) {
-    known.object = py::object(torch.attr(known.name)).release();
-    const py::object probe =
-        torch.attr("empty")(0, py::arg("dtype") = known.object, py::arg("device") = "cpu");
-    dtypes.at(Handle(probe.ptr()).get(aoti_torch_get_dtype)) = known;
-  }
+  return {true, forges_handles, key_set_offset.has_value()};
 }
 
 bool read_tensor(PyObject* object, DLTensor& result) {
-  if (!is_ordinary(object)) return false;
-  if (is_lazy(object)) return false;  // first, as it may run Python code
+  // The keys come first, as asking for them may run Python code.
+  if (!is_ordinary(object) || !has_only_harmless_keys(object)) return false;
   Handle tensor(object);
   const KnownDType* dtype = tensor.dtype();
   if (!dtype) return false;
 
   const int32_t device = tensor.get(aoti_torch_get_device_type);
   if (device != kCpu && device != kCuda) return false;
-  if (tensor.get(aoti_torch_get_layout) != kStrided) return false;
   result.device = device == kCpu ? DLDevice{kDLCPU, 0}
                                  : DLDevice{kDLCUDA, tensor.get(aoti_torch_get_device_index)};
   result.dtype = {dtype->code, dtype->bits, 1};
   result.shape = tensor.get(aoti_torch_get_sizes);
-  if (!result.shape) return false;  // nested
   result.strides = tensor.get(aoti_torch_get_strides);
   result.ndim = tensor.get(aoti_torch_get_dim);
   result.data = tensor.get(aoti_torch_get_data_ptr);
   result.byte_offset = 0;
-  if (!result.strides) return false;
+  if (!result.shape || !result.strides) return false;
   const int64_t span = span_in_bytes(result);
   return span == 0 || tensor.storage_covers(result.data, span, *dtype);
 }
 
 void prefetch_tensor(PyObject* object) {
-  if (!impl_follows_header || !is_ordinary(object)) return;
-  const auto* impl = static_cast<const char*>(word_after_header(object));
+  if (!key_set_offset || !is_ordinary(object)) return;
+  const auto* impl = static_cast<const char*>(impl_of(object));
   for (size_t offset = 0; offset < kImplBytes; offset += 64) __builtin_prefetch(impl + offset);
 }
 
 py::handle find_torch_dtype(DLDataType dtype) {
-  for (const KnownDType& known : dtypes) {
+  for (const KnownDType& known : known_dtypes) {
     if (known.code == dtype.code && known.bits == dtype.bits) return known.object;
   }
   return {};

@@ -5,10 +5,18 @@
 #include <ATen/dlpack.h>
 #include <pybind11/pybind11.h>
 
+#include <tuple>
+
 namespace pyutils {
 
-// Call once, before the others.
-void init_tensor_reader();
+// Whether tensors can be read at all, whether handles are forged, and whether keys are read in
+// place.
+using ReaderShortcuts = std::tuple<bool, bool, bool>;
+
+// Call once. Until this has succeeded, read_tensor refuses everything. The two functions give a
+// tensor's dispatch keys and the address of its TensorImpl; the second may be None.
+ReaderShortcuts start_tensor_reader(pybind11::object keys_of, uint64_t harmless_keys,
+                                    pybind11::object address_of, bool may_forge_handles);
 
 // False, with no Python error set, unless `object` is an ordinary strided Tensor or Parameter on
 // the CPU or CUDA, whose memory holds its values. On success `byte_offset` is 0. The result

@@ -3,6 +3,7 @@
 A torch that lacks one gets the cautious answer, which is slower and still right, or an error.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -36,6 +37,11 @@ def _assume_so(*_: object) -> bool:
     return True
 
 
+def _lerp_each_(starts: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    for start, end in zip(starts, ends, strict=True):
+        start.lerp_(end, weight)
+
+
 _forward_ad = torch.autograd.forward_ad
 _knows_forward_mode = _has("autograd.forward_ad._current_level")
 _functorch_is_active = _find("_C._are_functorch_transforms_active", _assume_so)
@@ -58,9 +64,29 @@ BATCH_NORM_BASE = _find("nn.modules.batchnorm._BatchNorm", ())
 new_shared_storage = _find(
     "UntypedStorage._new_shared", lambda size: torch.UntypedStorage(size).share_memory_()
 )
-foreach_lerp_ = _find("_foreach_lerp_")
+foreach_lerp_ = _find("_foreach_lerp_", _lerp_each_)
 
 ORDINARY_TYPES = (Tensor, nn.Parameter)
+
+# For the tensor reader in C++. It may forge torch's handles only where the tests have run.
+IS_TESTED_VERSION = (2, 11) <= tuple(map(int, torch.__version__.split(".")[:2])) <= (2, 14)
+impl_address = operator.attrgetter("_cdata") if _has("Tensor._cdata") else None
+# The keys of dense CPU and CUDA tensors whose memory holds their values.
+_HARMLESS_KEYS = ["_C.DispatchKey.ADInplaceOrView"] + [
+    f"_C.DispatchKey.{kind}{device}"
+    for kind in ("", "Autograd", "Autocast")
+    for device in ("CPU", "CUDA")
+]
+KNOWS_DISPATCH_KEYS = _has("_C._dispatch_keys", "_C.DispatchKeySet.raw_repr", *_HARMLESS_KEYS)
+
+
+def dispatch_keys(tensor: Tensor) -> int:
+    return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+def harmless_dispatch_keys() -> int:
+    key_sets = (torch._C.DispatchKeySet(_find(path)) for path in _HARMLESS_KEYS)
+    return functools.reduce(operator.or_, (key_set.raw_repr() for key_set in key_sets))
 
 
 def transform_is_active() -> bool:

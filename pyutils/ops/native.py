@@ -5,10 +5,11 @@ import json
 import os
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from pyutils._core import torch_compat
 from pyutils._core.checks import check_choice
 from pyutils._core.torch_compat import (
     ORDINARY_TYPES,
@@ -33,6 +34,14 @@ _CURES = {
     "cpu": "Install a C++20 compiler (g++ or clang++) and reinstall the package",
     "cuda": "Reinstall the package with a CUDA toolkit that matches torch's and PYUTILS_CUDA=on",
 }
+
+
+class Shortcuts(NamedTuple):
+    """What this torch lets the bindings do. Each only saves time."""
+
+    direct_calls: bool = False
+    forged_handles: bool = False
+    keys_read_in_place: bool = False
 
 
 def _read_choice(variable: str, choices: tuple[str, ...], default: str) -> str:
@@ -64,6 +73,14 @@ def _load_cpu() -> str | None:
     return None
 
 
+def _start_tensor_reader() -> Shortcuts:
+    if cpu_problem or not torch_compat.KNOWS_DISPATCH_KEYS:
+        return Shortcuts()
+    keys = torch_compat.dispatch_keys, torch_compat.harmless_dispatch_keys()
+    may_forge = torch_compat.IS_TESTED_VERSION
+    return Shortcuts(*_C.start_tensor_reader(*keys, torch_compat.impl_address, may_forge))
+
+
 def _load_cuda() -> str | None:
     if problem := cpu_problem or build_record["cuda_problem"]:
         return problem
@@ -84,6 +101,7 @@ _highest_isa = _read_choice("PYUTILS_CPU_ISA", CPU_ISAS, CPU_ISAS[-1])
 build_record = _read_build_record()
 cpu_problem = _load_cpu()
 cuda_problem = _load_cuda()
+shortcuts = _start_tensor_reader()
 library = torch.library.Library("pyutils", "DEF")
 
 _verdicts: dict[torch.device, bool] = {}
@@ -111,16 +129,25 @@ def supports(device: torch.device) -> bool:
 def _check(device: torch.device) -> bool:
     problem = device_problem(device)
     if problem is None:
+        if not (shortcuts.direct_calls and all(torch_compat.FOUND.values())):
+            _warn_once(
+                f"pyutils takes slower paths on torch {torch.__version__}, whose internals it does "
+                "not know. `python -m pyutils` lists them; a newer pyutils may be faster."
+            )
         return True
     cure = _CURES["cpu" if cpu_problem else device.type]
     message = f"pyutils cannot use its compiled kernels on {device}: {problem}. {cure}"
     if backend == "native":
         raise RuntimeError(f"{message}. This is an error because PYUTILS_BACKEND is native.")
-    if problem not in _reported:
-        _reported.add(problem)
-        advice = "or set PYUTILS_BACKEND=python. Until then it runs on plain torch, more slowly."
-        warnings.warn(f"{message}, {advice}", RuntimeWarning, stacklevel=3)
+    advice = "or set PYUTILS_BACKEND=python. Until then it runs on plain torch, more slowly."
+    _warn_once(f"{message}, {advice}", problem)
     return False
+
+
+def _warn_once(message: str, cause: str = "internals") -> None:
+    if cause not in _reported:
+        _reported.add(cause)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def choose_path(device: torch.device, *tensors: object) -> str:
@@ -128,6 +155,6 @@ def choose_path(device: torch.device, *tensors: object) -> str:
     for tensor in tensors:
         if tensor is not None and type(tensor) not in ORDINARY_TYPES:
             return PLAIN
-    if is_eager():
+    if is_eager() and shortcuts.direct_calls:
         return DIRECT if supports(device) else PLAIN
-    return PLAIN if transform_is_active() or not supports(device) else OP
+    return OP if supports(device) and not transform_is_active() else PLAIN
