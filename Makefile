@@ -6,30 +6,35 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 SOURCES := $(shell find csrc tools -type f ! -name '*.pyc') CMakeLists.txt setup.py pyproject.toml
 
-.PHONY: demo test lint bench publish install-check gpu-check clean
+.PHONY: demo test lint bench publish install-check wheel gpu-check clean
 .PRECIOUS: $(VENV)/.extra-%
 
-demo: $(VENV)/.built
+# With no GPU, the demo would wait minutes for a CUDA library that it cannot use.
+demo: $(VENV)/$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),.built,.built-for-cpu)
 	$(BIN)/python examples/language_model.py $(ARGS)
 
 # Idle OpenMP threads would spin on the cores that the other worker needs.
-test: $(VENV)/.built $(VENV)/.extra-test $(VENV)/.extra-gpt2
+test: $(VENV)/.built $(VENV)/.extra-test
 	OMP_WAIT_POLICY=passive PYUTILS_BACKEND=native $(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	git ls-files '*.h' '*.cpp' '*.cu' '*.cuh' | xargs $(BIN)/clang-format --dry-run -Werror
 
-bench: $(VENV)/.built $(VENV)/.extra-test $(if $(PEERS),$(VENV)/.extra-peers)
-	$(BIN)/python -m benchmarks
+bench: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/python -m benchmarks $(ARGS)
 
 publish: $(VENV)/.extra-chart
 	$(BIN)/python -m benchmarks.publish
 
 install-check: $(VENV)/.built $(VENV)/.extra-test
-	$(BIN)/python tools/install_check.py
+	$(BIN)/python tools/install_check.py $(ARGS)
+
+wheel: $(VENV)/.extra-wheel
+	$(BIN)/python tools/build_wheel.py
 
 gpu-check:
 	$(PYTHON) tools/gpu_check.py $(ARGS)
@@ -44,8 +49,14 @@ $(VENV)/.created:
 	touch $@
 
 $(VENV)/.built: $(SOURCES) | $(VENV)/.created
-	@echo "Building pyutils: about a minute, and several more for the CUDA kernels"
+	@echo "Building pyutils: about two minutes, and several more for the CUDA kernels"
 	$(INSTALL) --no-build-isolation --editable .
+	touch $@ $(VENV)/.built-for-cpu
+
+$(VENV)/.built-for-cpu: $(SOURCES) | $(VENV)/.created
+	@echo "Building pyutils for the CPU: about two minutes"
+	rm -f $(VENV)/.built
+	PYUTILS_CUDA=$${PYUTILS_CUDA:-off} $(INSTALL) --no-build-isolation --editable .
 	touch $@
 
 # The build folder is kept, so installing an extra compiles nothing again.

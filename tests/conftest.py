@@ -1,4 +1,6 @@
 import os
+import re
+import sys
 
 import pytest
 import torch
@@ -17,27 +19,52 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+# A machine with a GPU need not have these.
+OPTIONAL_PACKAGES = (
+    *("accelerate", "lightning", "lmdb", "matplotlib", "peft", "safetensors", "sklearn"),
+    *("tensorboard", "timm", "torchdata", "torchvision", "tqdm", "transformers"),
+)
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], help="run only this device's tests")
     parser.addoption("--huge", action="store_true", help="also run tests that need over 10 GB")
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+    parser.addoption(
+        "--rehearse-cuda", action="store_true", help="run on the CPU the tests that a GPU would get"
+    )
+    parser.addoption("--without-optional-packages", action="store_true", help="block their import")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "huge: needs over 10 GB of memory; run with --huge")
     config.addinivalue_line("markers", "cuda: needs a GPU")
     config.addinivalue_line("markers", "xdist_group: known even where pytest-xdist is missing")
+    config.addinivalue_line("markers", "fallback: runs on plain torch, not on the kernels")
+    config.addinivalue_line("markers", "compiles: runs a compiler, torch's or C++'s")
+    if config.getoption("--without-optional-packages"):
+        sys.modules.update(dict.fromkeys(OPTIONAL_PACKAGES))
     if "PYTEST_XDIST_WORKER" in os.environ:
         # Idle OpenMP threads spin, so workers that share cores keep them few. Two still split work.
         torch.set_num_threads(2)
 
 
-def pytest_ignore_collect(collection_path, config):
-    # A GPU machine may lack the optional packages that these import, and they have no CUDA case.
-    cpu_only = {"datafiles", "test_format.py", "test_ranks.py", "test_resume.py"}
-    return (config.getoption("--device") == "cuda" and collection_path.name in cpu_only) or None
+def lacks_optional_package(report):
+    pattern = r"(No module named|could not import|import of) '?(\w+)"
+    return any(name in OPTIONAL_PACKAGES for _, name in re.findall(pattern, str(report.longrepr)))
+
+
+def may_lack_packages(config):
+    return config.getoption("--device") == "cuda" or config.getoption("--without-optional-packages")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.failed and may_lack_packages(collector.config) and lacks_optional_package(report):
+        report.outcome = "skipped"
+        report.longrepr = (str(collector.path), 1, "needs an optional package")
+    return report
 
 
 def pytest_generate_tests(metafunc):
@@ -56,14 +83,28 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", DEVICES)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
+    def parameters(item):
+        return item.callspec.params if hasattr(item, "callspec") else {}
+
     def wanted(item):
-        params = item.callspec.params if hasattr(item, "callspec") else {}
+        params = parameters(item)
         device = "cuda" if item.get_closest_marker("cuda") else params.get("device", "cpu")
         if item.get_closest_marker("huge") and not config.getoption("--huge"):
             return False
+        if config.getoption("--rehearse-cuda"):
+            # A GPU has one build of the kernels, so one instruction set stands in for it.
+            builds = (None, "python", native._C.cpu_isa())
+            if "device" not in params or params.get("_kernels") not in builds:
+                return False
         return device in DEVICES and config.getoption("--device") in (None, device)
 
+    for item in items:
+        if parameters(item).get("_kernels") == "python":
+            item.add_marker("fallback")
+        if "compiling_backend" in item.fixturenames:
+            item.add_marker("compiles")
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
 
@@ -71,7 +112,11 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.config.getoption("--no-skips"):
+    if (
+        report.skipped
+        and item.config.getoption("--no-skips")
+        and not lacks_optional_package(report)
+    ):
         report.outcome = "failed"
         report.longrepr = f"skipped, which --no-skips forbids: {report.longrepr[-1]}"
     return report

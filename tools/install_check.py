@@ -1,25 +1,27 @@
 """Installs the package as a stranger would, and tests that copy.
 
-Builds the sdist, builds a wheel from it with this environment's torch, and runs the wheel outside
-the checkout beside a different torch.
+Builds the sdist and a wheel from it. Then, for each version of torch, it installs the wheel outside
+the checkout, with no compiler on the path, and runs the self-check and the kernel tests.
 """
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
-import venv
 import zipfile
 from pathlib import Path
 
-from find_torch import find_torch
+from find_torch import OLDEST
 
 ROOT = Path(__file__).resolve().parent.parent
-KERNEL_TESTS = ["tests/ema", "tests/loss", "tests/collate"]
-# These test our sources or torch's compiler rather than the binary.
-LEFT_OUT = "not python and not sanitizer and not compiled"
+TEST_TOOLS = ["pytest", "pytest-benchmark", "pytest-xdist", "hypothesis"]
+KERNEL_TESTS = ["tests/ema", "tests/loss", "tests/collate", "tests/release"]
+# The others test our sources or torch's compiler, and not the binary.
+MARKERS = "not fallback and not compiles"
+UV = [sys.executable, "-m", "uv", "--quiet"]
 
 
 def run(*command: str | Path, cwd: Path, **environment: str) -> None:
@@ -27,23 +29,15 @@ def run(*command: str | Path, cwd: Path, **environment: str) -> None:
     subprocess.run(command, cwd=cwd, env={**os.environ, **environment}, check=True)
 
 
-def build(folder: Path) -> tuple[Path, Path]:
+def build(folder: Path, wheel: Path | None) -> tuple[Path, Path]:
     # With no flags, `build` makes the sdist and then the wheel from it.
-    command = [
-        "-m",
-        "build",
-        "--no-isolation",
-        "--skip-dependency-check",
-        "--quiet",
-        "-o",
-        str(folder),
-    ]
-    run(sys.executable, *command, cwd=ROOT, PYUTILS_CUDA="off")
-    (sdist,), (wheel,) = folder.glob("*.tar.gz"), folder.glob("*.whl")
+    flags = ["--no-isolation", "--skip-dependency-check", "--quiet", *["--sdist"] * bool(wheel)]
+    run(sys.executable, "-m", "build", *flags, "-o", folder, cwd=ROOT, PYUTILS_CUDA="off")
+    wheel = wheel.resolve() if wheel else next(folder.glob("*.whl"))
     with zipfile.ZipFile(wheel) as archive:
         if missing := {"pyutils/py.typed", "pyutils/_C.pyi"} - set(archive.namelist()):
             raise SystemExit(f"the wheel lacks {sorted(missing)}")
-    return sdist, wheel
+    return next(folder.glob("*.tar.gz")), wheel
 
 
 def unpack_tests(sdist: Path, folder: Path) -> Path:
@@ -54,27 +48,35 @@ def unpack_tests(sdist: Path, folder: Path) -> Path:
     return folder / sdist.name.removesuffix(".tar.gz")
 
 
-def main() -> None:
-    built_with = find_torch()
-    default = "2.12.1" if built_with and built_with.version.startswith("2.13") else "2.13.0"
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--torch", default=default, help="the version to run beside")
-    other_torch = parser.parse_args().torch
+def check_beside(torch: str, wheel: Path, tests: Path, folder: Path) -> None:
+    venv = folder / "venv"
+    python = venv / "bin" / "python"
+    run(*UV, "venv", "--python", sys.executable, venv, cwd=folder)
+    run(*UV, "pip", "install", "--python", python, torch, wheel, *TEST_TOOLS, cwd=folder)
+    bare = {"PATH": str(python.parent), "PYUTILS_BACKEND": "native", "OMP_WAIT_POLICY": "passive"}
+    run(python, "-m", "pyutils", cwd=folder, **bare)
+    selection = ["--device", "cpu", "--without-optional-packages", "-m", MARKERS, *KERNEL_TESTS]
+    run(python, "-m", "pytest", "-q", "-n", "2", *selection, cwd=tests, **bare)
+    shutil.rmtree(venv)
 
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--wheel", type=Path, help="test this one, and build none")
+    parser.add_argument(
+        "--torch",
+        nargs="+",
+        default=["torch=={}.{}.*".format(*OLDEST), "torch"],
+        metavar="REQUIREMENT",
+        help="default: the oldest that is supported, and the newest",
+    )
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        sdist, wheel = build(folder)
-        venv.create(folder / "venv", with_pip=True)
-        python = folder / "venv" / "bin" / "python"
-        requirements = [f"torch=={other_torch}", f"{wheel}[test]"]
-        run(python, "-m", "pip", "install", "--quiet", *requirements, cwd=folder)
-
-        native = {"PYUTILS_BACKEND": "native", "OMP_WAIT_POLICY": "passive"}
-        run(python, "-m", "pyutils", cwd=folder, **native)
-        pytest = ["-m", "pytest", "-q", "-n", "2", "--device", "cpu", "-k", LEFT_OUT, *KERNEL_TESTS]
-        run(python, *pytest, cwd=unpack_tests(sdist, folder), **native)
-        # The checkout's own build may include the CUDA library, which this torch need not suit.
-        run(python, "-m", "pyutils", cwd=ROOT, **native)
+        sdist, wheel = build(folder, options.wheel)
+        tests = unpack_tests(sdist, folder)
+        for torch in options.torch:
+            check_beside(torch, wheel, tests, folder)
 
 
 if __name__ == "__main__":
