@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 SOURCES := $(shell find csrc tools -type f ! -name '*.pyc') CMakeLists.txt setup.py pyproject.toml
 
-.PHONY: demo test lint bench publish install-check wheel gpu-check clean
+.PHONY: demo test lint bench publish install-check sweep wheel gpu-check clean
 .PRECIOUS: $(VENV)/.extra-%
 
 # With no GPU, the demo would wait minutes for a CUDA library that it cannot use.
@@ -32,6 +32,9 @@ publish: $(VENV)/.extra-chart
 
 install-check: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/python tools/install_check.py $(ARGS)
+
+sweep: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/python -m tests.integrations.sweep $(ARGS)
 
 wheel: $(VENV)/.extra-wheel
 	$(BIN)/python tools/build_wheel.py

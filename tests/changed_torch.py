@@ -30,7 +30,8 @@ class Without:
         return Without(value, self.path[1:]) if name == self.path[0] else value
 
     def __call__(self, *args, **kwargs):
-        return self.real(*args, **kwargs)
+        value = self.real(*args, **kwargs)
+        return Without(value, self.path[1:]) if self.path[0] == "()" else value
 
 
 def hide(path):
@@ -40,7 +41,7 @@ def hide(path):
         module = real_import(name, globals, *args, **kwargs)
         importer = (globals or {}).get("__name__", "")
         hidden = module is torch and importer == "pyutils._core.torch_compat"
-        return Without(torch, path.split(".")) if hidden else module
+        return Without(torch, path.replace("()", ".()").split(".")) if hidden else module
 
     builtins.__import__ = import_without
 

@@ -34,7 +34,7 @@ def fetch(name: str, *packages: str) -> Path:
 def linker_flags(compiler: Path, old_runtime: Path) -> str:
     """Link to an old libstdc++, and copy in only the few functions that it lacks.
 
-    A whole private copy would keep its own count of exceptions in flight, and ours cross into torch.
+    A whole private copy would keep its own count of exceptions, and ours cross into torch.
     """
     (archive,) = compiler.glob(f"lib/gcc/{TRIPLE}/*/libstdc++.a")
     folder = TOOLS / "linker"

@@ -18,8 +18,11 @@ FOUND: dict[str, bool] = {}
 
 
 def _find(path: str, fallback: Any = None) -> Any:
+    """``()`` in a path makes an instance, for the attributes that only those have."""
+    value: Any = torch
     try:
-        value = operator.attrgetter(path)(torch)
+        for step in path.replace("()", ".()").split("."):
+            value = value() if step == "()" else getattr(value, step)
     except AttributeError:
         FOUND[path] = False
         return fallback
@@ -53,6 +56,8 @@ _knows_saved_results = _has(
     "_C._functions.ExpBackward0._raw_saved_result",
     "_C._autograd.SavedTensor.unpack_hook",
 )
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_knows_hooks = _has(*(f"nn.Module().{table}" for table in _HOOK_TABLES))
 
 # A context in which an op skips its autograd wrapper.
 below_autograd = _find("_C._AutoDispatchBelowAutograd", torch.no_grad)
@@ -115,6 +120,11 @@ def autograd_would_notice_overwrite(tensor: Tensor) -> bool:
         if isinstance(producer, _PythonNode) or getattr(result, "unpack_hook", None):
             return False
     return True
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling ``module`` may run more than its ``forward``."""
+    return not _knows_hooks or any(getattr(module, table) for table in _HOOK_TABLES)
 
 
 def constant_when_compiled(function: F) -> F:
