@@ -4,8 +4,10 @@ A torch that lacks one gets the cautious answer, which is slower and still right
 """
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -40,6 +42,13 @@ def _assume_so(*_: object) -> bool:
     return True
 
 
+def _module_table(name: str) -> Callable[[nn.Module], Any]:
+    def refuse(module: nn.Module) -> Any:
+        raise RuntimeError(f"pyutils needs Module.{name}, which torch {torch.__version__} lacks")
+
+    return operator.attrgetter(name) if _has(f"nn.Module().{name}") else refuse
+
+
 def _lerp_each_(starts: list[Tensor], ends: list[Tensor], weight: float) -> None:
     for start, end in zip(starts, ends, strict=True):
         start.lerp_(end, weight)
@@ -70,6 +79,14 @@ new_shared_storage = _find(
     "UntypedStorage._new_shared", lambda size: torch.UntypedStorage(size).share_memory_()
 )
 foreach_lerp_ = _find("_foreach_lerp_", _lerp_each_)
+
+# The tables in which a module keeps what it owns.
+own_parameters = _module_table("_parameters")
+own_buffers = _module_table("_buffers")
+own_children = _module_table("_modules")
+_non_persistent = _module_table("_non_persistent_buffers_set")
+# The name of the layer inside a checkpoint wrapper, which parameter names leave out.
+CHECKPOINTED_CHILD = "_checkpoint_wrapped_module"
 
 ORDINARY_TYPES = (Tensor, nn.Parameter)
 
@@ -125,6 +142,35 @@ def autograd_would_notice_overwrite(tensor: Tensor) -> bool:
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling ``module`` may run more than its ``forward``."""
     return not _knows_hooks or any(getattr(module, table) for table in _HOOK_TABLES)
+
+
+def non_persistent_buffers(module: nn.Module) -> set[str]:
+    return set() if isinstance(module, torch.jit.ScriptModule) else _non_persistent(module)
+
+
+def runs_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether ``step`` calls its hooks. That of a wrapper which skips ``__init__`` does not."""
+    return getattr(type(optimizer).step, "hooked", False)
+
+
+@functools.cache
+def _knows_dtensors() -> bool:
+    return _has("distributed.tensor.DTensor._local_tensor", "distributed.tensor.DTensor._spec")
+
+
+def dtensor_locals(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Each DTensor's shard, more quickly than by ``to_local``. Anything else stays as it is.
+
+    So does a DTensor whose attributes are unknown, which no kernel then takes.
+    """
+    if "torch.distributed.tensor" not in sys.modules or not _knows_dtensors():
+        return tuple(tensors)
+    return tuple(map(getattr, tensors, itertools.repeat("_local_tensor"), tensors))
+
+
+def dtensor_specs(tensors: Sequence[Tensor]) -> list[object]:
+    """For each DTensor, an object that says how it is sharded. Anything else gives None."""
+    return list(map(getattr, tensors, itertools.repeat("_spec"), itertools.repeat(None)))
 
 
 def constant_when_compiled(function: F) -> F:
