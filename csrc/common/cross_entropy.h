@@ -110,14 +110,19 @@ struct RowSummary {
     max = new_max;
   }
 
-  PYUTILS_INLINE void merge(RowSummary part) {
-    const V new_max = maximum(max, part.max);
-    raise_max(new_max);
-    part.raise_max(new_max);
+  // For a part with the same maximum.
+  PYUTILS_INLINE void add(RowSummary part) {
     others = others + part.others;
     spread = spread + part.spread;
     weight = weight + part.weight;
     count = count + part.count;
+  }
+
+  PYUTILS_INLINE void merge(RowSummary part) {
+    const V new_max = maximum(max, part.max);
+    raise_max(new_max);
+    part.raise_max(new_max);
+    add(part);
   }
 };
 
@@ -133,12 +138,17 @@ struct ProbabilitySummary {
     row.raise_max(new_max);
   }
 
+  PYUTILS_INLINE void add(ProbabilitySummary part) {
+    row.add(part.row);
+    cost = cost + part.cost;
+    mass = mass + part.mass;
+  }
+
   PYUTILS_INLINE void merge(ProbabilitySummary part) {
     const V new_max = maximum(row.max, part.row.max);
-    cost = (cost + weigh(mass, new_max - row.max)) +
-           (part.cost + weigh(part.mass, new_max - part.row.max));
-    mass = mass + part.mass;
-    row.merge(part.row);
+    raise_max(new_max);
+    part.raise_max(new_max);
+    add(part);
   }
 };
 

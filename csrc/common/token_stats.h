@@ -66,12 +66,17 @@ struct EntropySummary {
     max = new_max;
   }
 
+  // For a part with the same maximum.
+  PYUTILS_INLINE void add(EntropySummary part) {
+    total = total + part.total;
+    moment = moment + part.moment;
+  }
+
   PYUTILS_INLINE void merge(EntropySummary part) {
     const V new_max = maximum(max, part.max);
     raise_max(new_max);
     part.raise_max(new_max);
-    total = total + part.total;
-    moment = moment + part.moment;
+    add(part);
   }
 };
 
