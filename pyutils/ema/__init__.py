@@ -1,7 +1,7 @@
 """Moving averages of a model's weights."""
 
+from pyutils._core.applied import trained_weights as trained_weights
 from pyutils.ema._ema import EMA
-from pyutils.ema._ema import trained_weights as trained_weights
 from pyutils.ops.ema import ema_update_
 
 __all__ = ["EMA", "ema_update_"]

@@ -4,7 +4,7 @@ import bisect
 import operator
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 from torch.utils.hooks import RemovableHandle
 
+from pyutils._core.applied import Applicable
 from pyutils._core.checks import check_choice, check_int, check_number
 from pyutils._core.sharding import is_sharded, local_shards, whole
 from pyutils._core.wrappers import match_names
@@ -27,7 +28,7 @@ from pyutils.ops.ema import (
 )
 
 
-class EMA:
+class EMA(Applicable):
     """Keeps ``shadow``, a moving average of the trainable parameters of ``model``.
 
     Args:
@@ -110,6 +111,17 @@ class EMA:
             raise RuntimeError("nothing to restore: the average is not applied")
         _overwrite(_find_all(self.backup, self._tensors), self.backup)
         self.backup = None
+
+    @contextmanager
+    def _lifted(self) -> Iterator[None]:
+        if self.backup is None:
+            yield
+            return
+        self.restore()
+        try:
+            yield
+        finally:
+            self.apply()
 
     def __enter__(self) -> "EMA":
         self.apply()
@@ -310,17 +322,6 @@ class EMA:
                 _overwrite({name: moved}, {name: average})
                 self.shadow[name] = moved
         return weights
-
-
-@contextmanager
-def trained_weights(objects: Iterable[object]) -> Iterator[None]:
-    """Take every applied average among ``objects`` out of its model for the length of a block."""
-    with ExitStack() as stack:
-        for ema in objects:
-            if isinstance(ema, EMA) and ema.backup is not None:
-                ema.restore()
-                stack.callback(ema.apply)
-        yield
 
 
 def _find_all(names: Collection[str], model: ModelTensors) -> dict[str, Tensor]:
