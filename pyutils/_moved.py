@@ -14,6 +14,7 @@ MOVED = {
         "ModelTensors": "pyutils.ema._model_tensors:ModelTensors",
         "Route": "pyutils.ema._model_tensors:Route",
     },
+    "pyutils.checkpoint._checkpointer": {"_Background": "types:SimpleNamespace"},
     "pyutils.dist._group": {
         "get_rank": "pyutils.dist:get_rank",
         "get_world_size": "pyutils.dist:get_world_size",

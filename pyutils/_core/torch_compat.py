@@ -85,6 +85,11 @@ own_parameters = _module_table("_parameters")
 own_buffers = _module_table("_buffers")
 own_children = _module_table("_modules")
 _non_persistent = _module_table("_non_persistent_buffers_set")
+# The attribute in which a state dict records the version of each layer.
+LAYER_VERSIONS = "_metadata"
+# The method that makes a DataLoader's iterator, and the mark of torchdata's when it is used up.
+MAKE_ITERATOR = "_get_iterator" if _has("utils.data.DataLoader._get_iterator") else None
+ITERATOR_FINISHED = "_finished"
 # The name of the layer inside a checkpoint wrapper, which parameter names leave out.
 CHECKPOINTED_CHILD = "_checkpoint_wrapped_module"
 
@@ -171,6 +176,22 @@ def dtensor_locals(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
 def dtensor_specs(tensors: Sequence[Tensor]) -> list[object]:
     """For each DTensor, an object that says how it is sharded. Anything else gives None."""
     return list(map(getattr, tensors, itertools.repeat("_spec"), itertools.repeat(None)))
+
+
+def group_timeout(group: Any) -> Any:
+    """The timedelta that a process group was made with, or None if it cannot be read."""
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return None
+
+
+def error_inside_compiler(error: BaseException) -> BaseException | None:
+    """The error that ``torch.compile`` has wrapped in ``error``, if it is such a wrapper."""
+    # Going by module name spares importing the compiler.
+    if not type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+        return None
+    return getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
 
 
 def constant_when_compiled(function: F) -> F:
