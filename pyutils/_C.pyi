@@ -33,6 +33,34 @@ def try_ema_update(
     dtype: DType | None,
     /,
 ) -> bool: ...
+def try_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    token_weight: Tensor | None,
+    normalizer: Tensor | None,
+    ignore_index: int,
+    reduction: int,
+    smoothing: float,
+    z_loss: float,
+    softcap: float,
+    skip_masked: bool,
+    device: torch.device,
+    for_backward: bool,
+    /,
+) -> tuple[Tensor, Any, Any] | None: ...
+def try_cross_entropy_backward(
+    grad_logits: Tensor,
+    logits: Tensor | None,
+    grad_loss: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    coefficients: Tensor,
+    denominator: Tensor,
+    softcap: float,
+    skip_masked: bool,
+    /,
+) -> bool: ...
 
 _Layout = tuple[int, bool, bool, int, int, bool]
 

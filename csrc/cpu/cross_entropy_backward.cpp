@@ -1,94 +1,60 @@
-#include <cstring>
-
-#include "cpu/cross_entropy.h"
+#include "cpu/row_walks.h"
 
 namespace pyutils::cpu::PYUTILS_ISA {
 namespace {
 
-// Applied before the result is rounded, so that loss scaling saves small half-precision gradients.
-template <class Scalar>
-Scalar upstream_scale(const CrossEntropyBackward& args, int64_t row) {
-  return static_cast<const Scalar*>(args.grad_loss)[row * args.grad_loss_stride] /
-         *static_cast<const Scalar*>(args.denominator);
-}
+// Writes gradient_at(place, coefficients, logit, weight, smoothed_weight) over one block.
+template <class T, class Walk, class Options, class GradientAt>
+PYUTILS_INLINE void write_block(const CrossEntropyBackward& args, const Options& options,
+                                const Walk& walk, GradientAt gradient_at) {
+  using V = typename Walk::V;
+  using Scalar = typename V::Scalar;
+  const auto logits = walk.operand(static_cast<const T*>(args.logits), args.strides);
+  const auto grad = walk.operand(static_cast<T*>(args.grad_logits), args.grad_strides);
+  const auto* saved = static_cast<const Scalar*>(args.coefficients);
+  const auto* upstream = static_cast<const Scalar*>(args.grad_loss);
+  const V denominator(*static_cast<const Scalar*>(args.denominator));
 
-template <class Reader>
-__attribute__((flatten)) void backward_along_row(const CrossEntropyBackward& args, Reader reader,
-                                                 const Block& block) {
-  using Scalar = typename Reader::Scalar;
-  using V = typename Reader::V;
-  const int64_t row = block.first_row;
-  const auto* logits = reader.logits + args.row_offset(row, args.strides) + block.first_class;
-  auto* grad = static_cast<typename Reader::Storage*>(args.grad_logits) +
-               args.row_offset(row, args.grad_strides) + block.first_class;
-
-  const Scalar* saved = static_cast<const Scalar*>(args.coefficients) + row;
-  const RowCoefficients<Scalar> unscaled{saved[0], saved[args.rows], saved[2 * args.rows],
-                                         saved[3 * args.rows]};
-  if (unscaled.is_zero()) {
-    std::memset(grad, 0, block.classes * sizeof(*grad));
-    return;
-  }
-  const auto scaled = unscaled.scaled(upstream_scale<Scalar>(args, row));
-  const RowCoefficients<V> coefficients{V(scaled.max), V(scaled.softmax), V(scaled.uniform),
-                                        V(scaled.target)};
-  const int64_t first_class = block.first_class;
-  const int target = block.find(args.target[row]);
-  const int target_vector = target & -V::kLanes;
-
-  for_each_vector<V>(block.classes, [&](int64_t i, int count) {
-    prefetch(logits + i, 2048);
-    prefetch(grad + i, 2048);
-    const auto [logit, slope] = reader.capped(load<V>(logits + i, count));
-    V value = class_gradient(coefficients, logit, reader.weights(first_class + i, count));
-    if (__builtin_expect(i == target_vector, false)) {
-      value = where(V::lane_numbers() == V(target - target_vector), coefficients.target, value);
-    }
-    store(grad + i, value * slope, count);
+  typename Walk::template ByGroup<RowCoefficients<V>> coefficients;
+  typename Walk::template ByGroup<typename V::Mask> is_zero;
+  walk.for_each_group([&](auto group) {
+    const auto field = [&](int index) { return group.read(saved + index * args.rows); };
+    const RowCoefficients<V> unscaled{field(0), field(1), field(2), field(3)};
+    // Applied before the result is rounded, so that loss scaling saves small 16-bit gradients.
+    const V scale = (args.grad_loss_stride ? group.read(upstream) : V(*upstream)) / denominator;
+    coefficients[group.index] = unscaled.scaled(scale);
+    is_zero[group.index] = unscaled.is_zero();
+  });
+  walk.fill(grad, is_zero, [&](typename Walk::Place at) {
+    logits.prefetch_soon(at);
+    const V stored = logits.read(at);
+    const auto [logit, slope] = options.capped(stored);
+    const V weight = options.weights(walk, at);
+    const V smoothed_weight = options.unless_masked(stored, weight);
+    return gradient_at(at, coefficients[at.group], logit, weight, smoothed_weight) * slope;
   });
 }
 
-template <class Reader>
-__attribute__((flatten)) void backward_across_rows(const CrossEntropyBackward& args, Reader reader,
-                                                   const Block& block) {
-  using Scalar = typename Reader::Scalar;
-  using V = typename Reader::V;
-  const RowTile<V> logits_tile(args, args.strides, block);
-  const RowTile<V> grad_tile(args, args.grad_strides, block);
-  struct {
-    V target;
-    typename V::Mask is_zero;
-    RowCoefficients<V> coefficients;
-  } state[kTileRows / V::kLanes];
-
-  for_each_vector<V>(block.rows, [&](int64_t i, int count) {
-    const int64_t row = block.first_row + i;
-    const auto saved = [&](int field) {
-      return load<V>(static_cast<const Scalar*>(args.coefficients) + field * args.rows + row,
-                     count);
-    };
-    const RowCoefficients<V> unscaled{saved(0), saved(1), saved(2), saved(3)};
-    const V scale = args.grad_loss_stride == 0
-                        ? V(upstream_scale<Scalar>(args, 0))
-                        : load<V>(static_cast<const Scalar*>(args.grad_loss) + row, count) /
-                              V(*static_cast<const Scalar*>(args.denominator));
-    state[i / V::kLanes] = {find_targets<V>(args, block, i, count), unscaled.is_zero(),
-                            unscaled.scaled(scale)};
+template <class T, class Walk, class Options>
+__attribute__((flatten)) void write_for_indices(const CrossEntropyBackward& args,
+                                                const Options options, const Walk walk) {
+  using V = typename Walk::V;
+  const auto targets = walk.find_targets(args.target);
+  write_block<T>(args, options, walk, [&](auto at, const auto& row, V logit, V, V smoothed) {
+    return at.where_target(targets[at.group], row.target, class_gradient(row, logit, smoothed));
   });
-  for (int c = 0; c < block.classes; ++c) {
-    const int64_t of_class = block.first_class + c;
-    const auto* logits = reader.logits + of_class * args.strides.classes;
-    auto* grad = static_cast<typename Reader::Storage*>(args.grad_logits) +
-                 of_class * args.grad_strides.classes;
-    const V weight(reader.weight(of_class));
-    for_each_vector<V>(block.rows, [&](int64_t i, int count) {
-      const auto& rows = state[i / V::kLanes];
-      const auto [logit, slope] = reader.capped(logits_tile.read(logits, i, count));
-      const V value = where(rows.target == V(c), rows.coefficients.target,
-                            class_gradient(rows.coefficients, logit, weight));
-      grad_tile.write(grad, i, where(rows.is_zero, V(0), value * slope), count);
-    });
-  }
+}
+
+template <class T, class Q, class Walk, class Options>
+__attribute__((flatten)) void write_for_probabilities(const CrossEntropyBackward& args,
+                                                      const Options options, const Walk walk) {
+  using V = typename Walk::V;
+  const auto probabilities =
+      walk.operand(static_cast<const Q*>(args.probabilities), args.probability_strides);
+  write_block<T>(args, options, walk, [&](auto at, const auto& row, V logit, V weight, V smoothed) {
+    probabilities.prefetch_soon(at);
+    return class_gradient(row, logit, smoothed, weight * probabilities.read(at));
+  });
 }
 
 }  // namespace
@@ -97,13 +63,26 @@ void cross_entropy_backward(const CrossEntropyBackward& args, int /*device*/) {
   if (args.grad_logits != args.logits) {
     prefer_huge_pages(args.grad_logits, args.rows * args.classes * element_size(args.dtype));
   }
-  dispatch_reader(args, [&](const auto& reader) {
-    if (suits_walk_along_rows(args, args.strides) && args.grad_strides.classes == 1) {
-      for_each_block(args, 1, [&](const Block& block) { backward_along_row(args, reader, block); });
-    } else {
-      for_each_block(args, kTileRows,
-                     [&](const Block& block) { backward_across_rows(args, reader, block); });
-    }
+  const RowRange rows{0, args.rows};
+  const bool is_adjacent = args.grad_strides.classes == 1;
+  if (args.probabilities) {
+    dispatch_probabilities(args, [&]<class T, class Q>(T, Q) {
+      using V = Vec<Accumulator<T>>;
+      const LogitOptions<V> options(args, args.class_weight, args.skip_masked);
+      walk_blocks<V>(
+          args, rows, is_adjacent && args.probability_strides.classes == 1,
+          [&](auto walk, const Block&) { write_for_probabilities<T, Q>(args, options, walk); });
+    });
+    return;
+  }
+  dispatch_floating(args.dtype, [&]<class T>(T) {
+    dispatch_bool(args.softcap != 0 || args.class_weight || args.skip_masked, [&](auto tested) {
+      using V = Vec<Accumulator<T>>;
+      const LogitOptions<V, decltype(tested)::value> options(args, args.class_weight,
+                                                             args.skip_masked);
+      walk_blocks<V>(args, rows, is_adjacent,
+                     [&](auto walk, const Block&) { write_for_indices<T>(args, options, walk); });
+    });
   });
 }
 

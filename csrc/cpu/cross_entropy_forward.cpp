@@ -1,187 +1,145 @@
-#include <memory>
-#include <string>
 #include <vector>
 
-#include "cpu/cross_entropy.h"
+#include "cpu/row_summaries.h"
 
 namespace pyutils::cpu::PYUTILS_ISA {
 namespace {
 
-// One RowSummary for each row and segment, stored as [segment][field][row].
+// Which of a RowSummary's sums a walk has to add up. The others are unread, or alike in all rows.
+enum class Smoothing { Off, On, SkippingMasked };
+
+template <Smoothing Mode>
+constexpr size_t kRowSums = Mode == Smoothing::Off ? 1 : (Mode == Smoothing::On ? 2 : 4);
+
+// Sets the first kRowSums terms, in the order of RowSummary. `below` is the capped logit less the
+// maximum.
+template <Smoothing Mode, class V, size_t N>
+PYUTILS_INLINE void set_row_terms(std::array<V, N>& terms, V power, V logit, V below, V weight) {
+  terms[0] = power;
+  if constexpr (Mode == Smoothing::On) {
+    terms[1] = -(weight * below);
+  } else if constexpr (Mode == Smoothing::SkippingMasked) {
+    const auto masked = is_masked(logit);
+    terms[1] = where(masked, V(0), -(weight * below));
+    terms[2] = where(masked, V(0), weight);
+    terms[3] = where(masked, V(0), V(1));
+  }
+}
+
+template <Smoothing Mode, class V, size_t N>
+PYUTILS_INLINE RowSummary<V> row_summary(V max, const std::array<V, N>& sums, V segment_weight) {
+  if constexpr (Mode == Smoothing::Off) {
+    return {max, sums[0], V(0), V(0), V(0)};
+  } else if constexpr (Mode == Smoothing::On) {
+    return {max, sums[0], sums[1], segment_weight, V(0)};
+  } else {
+    return {max, sums[0], sums[1], sums[2], sums[3]};
+  }
+}
+
+// The arguments, and what is worked out from them once for all rows.
 template <class Scalar>
-class Summaries {
+class Call {
  public:
-  using V = Vec<Scalar>;
-
-  explicit Summaries(const CrossEntropyForward& args)
-      : rows_(args.rows),
-        segments_(ceil_div(args.classes, kSegmentClasses)),
-        // With one segment, each row's summary waits where its coefficients will go.
-        owned_(segments_ > 1 ? new Scalar[segments_ * 4 * rows_] : nullptr),
-        data_(owned_ ? owned_.get() : static_cast<Scalar*>(args.coefficients)) {}
-
-  PYUTILS_INLINE void set(int64_t segment, int64_t row, const RowSummary<Scalar>& summary) const {
-    *field(segment, 0, row) = summary.max;
-    *field(segment, 1, row) = summary.others;
-    *field(segment, 2, row) = summary.spread;
-    *field(segment, 3, row) = summary.weight;
+  explicit Call(const CrossEntropyForward& forward) : args(forward) {
+    if (!args.class_weight || args.smoothing == 0) return;
+    const Segments segments(args.classes);
+    for (int64_t first = 0; first < args.classes; first += segments.length) {
+      const int64_t end = std::min(first + segments.length, args.classes);
+      double sum = 0;
+#pragma omp simd reduction(+ : sum)
+      for (int64_t c = first; c < end; ++c) sum += class_weight(c);
+      segment_weights_.push_back(sum);
+    }
   }
 
-  PYUTILS_INLINE void set(int64_t segment, int64_t row, const RowSummary<V>& summary,
-                          int count) const {
-    store(field(segment, 0, row), summary.max, count);
-    store(field(segment, 1, row), summary.others, count);
-    store(field(segment, 2, row), summary.spread, count);
-    store(field(segment, 3, row), summary.weight, count);
+  Scalar class_weight(int64_t of_class) const {
+    return args.class_weight ? static_cast<const Scalar*>(args.class_weight)[of_class] : 1;
+  }
+  Scalar segment_weight(const Block& block) const {
+    return segment_weights_.empty() ? block.classes : segment_weights_[block.segment];
+  }
+  bool counts(int64_t row) const {
+    if (args.target && args.target[row] == args.ignore_index) return false;
+    return !args.token_weight || static_cast<const Scalar*>(args.token_weight)[row] != 0;
+  }
+  void copy_token_weights(RowRange tile, Scalar* to) const {
+    if (args.token_weight) {
+      std::copy_n(static_cast<const Scalar*>(args.token_weight) + tile.first, tile.count, to);
+    } else {
+      std::fill_n(to, kTileRows, 1);
+    }
   }
 
-  PYUTILS_INLINE RowSummary<V> merged(int64_t row, int count) const {
-    const auto get = [&](int64_t segment) {
-      return RowSummary<V>{
-          load<V>(field(segment, 0, row), count), load<V>(field(segment, 1, row), count),
-          load<V>(field(segment, 2, row), count), load<V>(field(segment, 3, row), count), V(0)};
-    };
-    RowSummary<V> summary = get(0);
-    for (int64_t segment = 1; segment < segments_; ++segment) summary.merge(get(segment));
-    return summary;
-  }
+  const CrossEntropyForward& args;
 
  private:
-  PYUTILS_INLINE Scalar* field(int64_t segment, int index, int64_t row) const {
-    return data_ + (segment * 4 + index) * rows_ + row;
-  }
-
-  int64_t rows_;
-  int64_t segments_;
-  std::unique_ptr<Scalar[]> owned_;
-  Scalar* data_;
+  std::vector<Scalar> segment_weights_;
 };
 
-template <class Scalar>
-Scalar token_weight(const CrossEntropyForward& args, int64_t row) {
-  if (args.target[row] == args.ignore_index) return 0;
-  return args.token_weight ? static_cast<const Scalar*>(args.token_weight)[row] : 1;
-}
-
-// NaNs are passed over here. They reach the result through the sum of exponentials.
-template <class V, class T>
-PYUTILS_INLINE typename V::Scalar find_max(const T* logits, int size) {
-  const V lowest(kLowest<typename V::Scalar>);
-  // Four chains, to hide the instruction's latency.
-  V max[4] = {lowest, lowest, lowest, lowest};
-  int done = 0;
-  for (; done + 4 * V::kLanes <= size; done += 4 * V::kLanes) {
-#pragma GCC unroll 4
-    for (int k = 0; k < 4; ++k) {
-      max[k] = maximum(load<V>(logits + done + k * V::kLanes, V::kLanes), max[k]);
-    }
-  }
-  V result = maximum(maximum(max[0], max[1]), maximum(max[2], max[3]));
-  for_each_vector<V>(size - done, [&](int64_t i, int count) {
-    result = maximum(load<V>(logits + done + i, count).first(count, lowest), result);
-  });
-  return result.max();
-}
-
-template <bool Smoothed, class Reader, class Scalar>
-__attribute__((flatten)) void summarize_along_row(const CrossEntropyForward& args,
-                                                  const Reader& reader, const Block& block,
-                                                  const Summaries<Scalar>& summaries) {
+template <class T, Smoothing Mode, class Walk, class Options, class Scalar>
+__attribute__((flatten)) void summarize_indices(const Call<Scalar>& call, const Options options,
+                                                const Walk walk, const Block& block,
+                                                const Summaries<RowSummary, Scalar>& summaries) {
   using V = Vec<Scalar>;
-  const int64_t row = block.first_row;
-  if (token_weight<Scalar>(args, row) == 0) {
-    summaries.set(block.segment, row, {0, 0, 0, 0, 0});
-    return;
-  }
-  const auto* logits = reader.logits + args.row_offset(row, args.strides) + block.first_class;
-  const int target = block.find(args.target[row]);
-  const int target_vector = target & -V::kLanes;
-  const int64_t next_block = std::max<int64_t>(block.classes * sizeof(*logits), 2048);
+  using Place = typename Walk::Place;
+  if (skips_row(walk, block, summaries, [&](int64_t row) { return call.counts(row); })) return;
+  const auto logits = walk.operand(static_cast<const T*>(call.args.logits), call.args.strides);
+  const auto targets = walk.find_targets(call.args.target);
 
-  // The softcap only ever rises, so it leaves the largest logit the largest.
-  const V max = reader.capped(V(find_max<V>(logits, block.classes))).value;
-  V others(0), spread(0), weight(0);
-  for_each_vector<V>(block.classes, [&](int64_t i, int count) {
-    prefetch(logits + i, next_block);
-    const V below = reader.capped(load<V>(logits + i, count)).value - max;
-    V exponent = below.first(count, V(kLowest<Scalar>));
-    if (__builtin_expect(i == target_vector, false)) {
-      exponent =
-          where(V::lane_numbers() == V(target - target_vector), V(kLowest<Scalar>), exponent);
-    }
-    others = others + exp(exponent);
-    if constexpr (Smoothed) {
-      const V weights = reader.weights(block.first_class + i, count);
-      spread = spread - weights * below.first(count, V(0));
-      weight = weight + weights;
-    }
+  // NaNs are passed over here. They reach the result through the sum of exponentials.
+  auto max = walk.max([&](Place at) { return logits.read(at); });
+  walk.for_each_group(
+      [&](auto group) { max[group.index] = options.summary_max(max[group.index]); });
+  const auto sums = walk.template sum<kRowSums<Mode>>([&](Place at) {
+    logits.prefetch_next_block(at);
+    const V logit = logits.read(at);
+    const V below = options.capped(logit).value - max[at.group];
+    const V power = exp(at.where_target(targets[at.group], V(kLowest<Scalar>), below));
+    std::array<V, kRowSums<Mode>> terms;
+    set_row_terms<Mode>(terms, power, logit, below, options.weights(walk, at));
+    return terms;
   });
-  const Scalar total_weight = Reader::kWeighted ? weight.sum() : block.classes;
-  summaries.set(block.segment, row, {max.lanes[0], others.sum(), spread.sum(), total_weight, 0});
+  const V weight(call.segment_weight(block));
+  walk.for_each_group([&](auto group) {
+    summaries.set(block.segment, group,
+                  row_summary<Mode>(max[group.index], sums[group.index], weight));
+  });
 }
 
-// Across rows, one lane adds up a whole segment. Settling now and then keeps the running part
-// small, and carries what each settlement rounds off into the next.
-template <class V>
-struct LongSum {
-  V settled;
-  V running;
-
-  PYUTILS_INLINE void add(V term) { running = running + term; }
-  PYUTILS_INLINE V total() const { return settled + running; }
-  PYUTILS_INLINE void settle() {
-    const V sum = total();
-    const V rounded_off = (settled - sum) + running;
-    running = where(sum - sum == V(0), rounded_off, V(0));  // an infinite sum must not turn to NaN
-    settled = sum;
-  }
-};
-
-template <class Reader, class Scalar>
-__attribute__((flatten)) void summarize_across_rows(const CrossEntropyForward& args,
-                                                    const Reader& reader, const Block& block,
-                                                    const Summaries<Scalar>& summaries) {
+template <class T, class Q, Smoothing Mode, class Walk, class Options, class Scalar>
+__attribute__((flatten)) void summarize_probabilities(
+    const Call<Scalar>& call, const Options options, const Walk walk, const Block& block,
+    const Summaries<ProbabilitySummary, Scalar>& summaries) {
   using V = Vec<Scalar>;
-  const RowTile<V> tile(args, args.strides, block);
-  const auto column = [&](int c) {
-    return reader.logits + (block.first_class + c) * args.strides.classes;
-  };
-  struct {
-    V target, max;
-    LongSum<V> others, spread;
-  } state[kTileRows / V::kLanes];
+  using Place = typename Walk::Place;
+  constexpr size_t kCost = kRowSums<Mode>, kMass = kCost + 1;
+  const CrossEntropyForward& args = call.args;
+  if (skips_row(walk, block, summaries, [&](int64_t row) { return call.counts(row); })) return;
+  const auto logits = walk.operand(static_cast<const T*>(args.logits), args.strides);
+  const auto probabilities =
+      walk.operand(static_cast<const Q*>(args.probabilities), args.probability_strides);
 
-  for_each_vector<V>(block.rows, [&](int64_t row, int count) {
-    state[row / V::kLanes] = {find_targets<V>(args, block, row, count), V(kLowest<Scalar>), {}, {}};
+  auto max = walk.max([&](Place at) { return logits.read(at); });
+  walk.for_each_group(
+      [&](auto group) { max[group.index] = options.summary_max(max[group.index]); });
+  const auto sums = walk.template sum<kMass + 1>([&](Place at) {
+    logits.prefetch_next_block(at);
+    probabilities.prefetch_soon(at);
+    const V logit = logits.read(at);
+    const V below = options.capped(logit).value - max[at.group];
+    const V weight = options.weights(walk, at);
+    std::array<V, kMass + 1> terms;
+    set_row_terms<Mode>(terms, exp(below), logit, below, weight);
+    terms[kMass] = weight * probabilities.read(at);
+    terms[kCost] = -weigh(terms[kMass], below);
+    return terms;
   });
-  for (int c = 0; c < block.classes; ++c) {
-    for_each_vector<V>(block.rows, [&](int64_t row, int count) {
-      V& max = state[row / V::kLanes].max;
-      max = maximum(tile.read(column(c), row, count), max);
-    });
-  }
-  for (int k = 0; k * V::kLanes < block.rows; ++k) state[k].max = reader.capped(state[k].max).value;
-
-  double total_weight = 0;
-  for (int c = 0; c < block.classes; ++c) {
-    const Scalar weight = reader.weight(block.first_class + c);
-    total_weight += weight;
-    for_each_vector<V>(block.rows, [&](int64_t row, int count) {
-      auto& rows = state[row / V::kLanes];
-      const V below = reader.capped(tile.read(column(c), row, count)).value - rows.max;
-      rows.others.add(where(rows.target == V(c), V(0), exp(below)));
-      rows.spread.add(V(-weight) * below);
-    });
-    for (int k = 0; c % 16 == 15 && k * V::kLanes < block.rows; ++k) {
-      state[k].others.settle();
-      state[k].spread.settle();
-    }
-  }
-  for_each_vector<V>(block.rows, [&](int64_t row, int count) {
-    const auto& rows = state[row / V::kLanes];
-    summaries.set(block.segment, block.first_row + row,
-                  {rows.max, rows.others.total(), rows.spread.total(), V(total_weight), V(0)},
-                  count);
+  const V weight(call.segment_weight(block));
+  walk.for_each_group([&](auto group) {
+    const auto& of_rows = sums[group.index];
+    const RowSummary<V> row = row_summary<Mode>(max[group.index], of_rows, weight);
+    summaries.set(block.segment, group, {row, of_rows[kCost], of_rows[kMass]});
   });
 }
 
@@ -190,40 +148,17 @@ struct Totals {
   double weight = 0;
 };
 
-// Turns the summaries of one tile of rows into their losses and coefficients.
-template <class Reader, class Scalar>
-__attribute__((flatten)) Totals finish_tile(const CrossEntropyForward& args, const Reader& reader,
-                                            int64_t first_row, const Summaries<Scalar>& summaries) {
+// Stores result_of(i, count, token_weight) for each vector of the tile's rows, and adds them up.
+template <class Scalar, class ResultOf>
+PYUTILS_INLINE Totals write_tile(const CrossEntropyForward& args, RowRange tile,
+                                 const Scalar* token_weights, const Scalar* shares,
+                                 ResultOf result_of) {
   using V = Vec<Scalar>;
-  const int64_t rows = std::min<int64_t>(kTileRows, args.rows - first_row);
-  const int64_t* targets = args.target + first_row;
-  const int64_t ignore_index = args.ignore_index;
-  Scalar token_weights[kTileRows];
-  if (args.token_weight) {
-    std::copy_n(static_cast<const Scalar*>(args.token_weight) + first_row, rows, token_weights);
-  } else {
-    std::fill_n(token_weights, kTileRows, 1);
-  }
-  int64_t offsets[kTileRows];
-  find_row_offsets(args, args.strides, first_row, rows, offsets);
-  Scalar target_weights[kTileRows];
-#pragma omp simd
-  for (int64_t i = 0; i < rows; ++i) {
-    const int64_t target = targets[i] == ignore_index ? 0 : targets[i];
-    token_weights[i] = targets[i] == ignore_index ? 0 : token_weights[i];
-    target_weights[i] = token_weights[i] == 0 ? 0 : reader.weight(target);
-    offsets[i] += target * args.strides.classes;
-  }
-  typename Reader::Storage target_logits[kTileRows];
-  for (int64_t i = 0; i < rows; ++i) target_logits[i] = reader.logits[offsets[i]];
-
-  Scalar* row_loss = static_cast<Scalar*>(args.row_loss) + first_row;
-  Scalar* coefficients = static_cast<Scalar*>(args.coefficients) + first_row;
-  for_each_vector<V>(rows, [&](int64_t i, int count) {
+  Scalar* row_loss = static_cast<Scalar*>(args.row_loss) + tile.first;
+  Scalar* coefficients = static_cast<Scalar*>(args.coefficients) + tile.first;
+  for_each_vector<V>(tile.count, [&](int64_t i, int count) {
     const V token_weight = load<V>(token_weights + i, count);
-    const RowResult<V> result = finish_row(args, summaries.merged(first_row + i, count),
-                                           reader.capped(load<V>(target_logits + i, count)).value,
-                                           load<V>(target_weights + i, count), token_weight);
+    const RowResult<V> result = result_of(i, count, token_weight);
     const auto put = [&](Scalar* to, V value) {
       store(to + i, where(token_weight == V(0), V(0), value), count);
     };
@@ -235,36 +170,67 @@ __attribute__((flatten)) Totals finish_tile(const CrossEntropyForward& args, con
   });
   double loss = 0, weight = 0;
 #pragma omp simd reduction(+ : loss, weight)
-  for (int64_t i = 0; i < rows; ++i) {
+  for (int64_t i = 0; i < tile.count; ++i) {
     loss += row_loss[i];
-    weight += static_cast<double>(token_weights[i]) * target_weights[i];
+    weight += static_cast<double>(token_weights[i]) * shares[i];
   }
   return {loss, weight};
 }
 
-template <class Reader>
-void forward(const CrossEntropyForward& args, const Reader& reader) {
-  using Scalar = typename Reader::Scalar;
-  prefer_huge_pages(args.coefficients, 4 * args.rows * sizeof(Scalar));
-  const Summaries<Scalar> summaries(args);
-  if (suits_walk_along_rows(args, args.strides)) {
-    dispatch_bool(args.smoothing != 0, [&](auto smoothed) {
-      for_each_block(args, 1, [&](const Block& block) {
-        summarize_along_row<decltype(smoothed)::value>(args, reader, block, summaries);
-      });
-    });
-  } else {
-    for_each_block(args, kTileRows, [&](const Block& block) {
-      summarize_across_rows(args, reader, block, summaries);
-    });
+template <class T, class Scalar>
+__attribute__((flatten)) Totals finish_tile(const Call<Scalar>& call, RowRange tile,
+                                            const Summaries<RowSummary, Scalar>& summaries) {
+  using V = Vec<Scalar>;
+  const CrossEntropyForward& args = call.args;
+  const int64_t* targets = args.target + tile.first;
+  const int64_t ignore_index = args.ignore_index;
+  Scalar token_weights[kTileRows], target_weights[kTileRows];
+  call.copy_token_weights(tile, token_weights);
+  int64_t offsets[kTileRows];
+  find_row_offsets(args, args.strides, tile, offsets);
+#pragma omp simd
+  for (int64_t i = 0; i < tile.count; ++i) {
+    const int64_t target = targets[i] == ignore_index ? 0 : targets[i];
+    token_weights[i] = targets[i] == ignore_index ? 0 : token_weights[i];
+    target_weights[i] = 1;
+    offsets[i] += target * args.strides.classes;
   }
+  for (int64_t i = 0; args.class_weight && i < tile.count; ++i) {
+    target_weights[i] = token_weights[i] == 0 ? 0 : call.class_weight(targets[i]);
+  }
+  T target_logits[kTileRows];
+  const T* logits = static_cast<const T*>(args.logits);
+  for (int64_t i = 0; i < tile.count; ++i) target_logits[i] = logits[offsets[i]];
 
+  const LogitOptions<V> options(args);
+  const auto result_of = [&](int64_t i, int count, V token_weight) {
+    return finish_row(args, summaries.merged(tile.first + i, count),
+                      options.capped(load<V>(target_logits + i, count)).value,
+                      load<V>(target_weights + i, count), token_weight);
+  };
+  return write_tile(args, tile, token_weights, target_weights, result_of);
+}
+
+template <class Scalar>
+__attribute__((flatten)) Totals
+finish_tile(const Call<Scalar>& call, RowRange tile,
+            const Summaries<ProbabilitySummary, Scalar>& summaries) {
+  Scalar token_weights[kTileRows], ones[kTileRows];
+  call.copy_token_weights(tile, token_weights);
+  std::fill_n(ones, kTileRows, 1);
+  const auto result_of = [&](int64_t i, int count, Vec<Scalar> token_weight) {
+    return finish_row(call.args, summaries.merged(tile.first + i, count), token_weight);
+  };
+  return write_tile(call.args, tile, token_weights, ones, result_of);
+}
+
+template <template <class> class Summary, class Scalar, class Summarize, class Finish>
+void reduce_rows(const CrossEntropyForward& args, Summarize summarize, Finish finish) {
+  prefer_huge_pages(args.coefficients, 4 * args.rows * sizeof(Scalar));
   // Summed tile by tile and then in order, so that the thread count cannot change the result.
   std::vector<Totals> tiles(ceil_div(args.rows, kTileRows));
-  parallel_for(tiles.size(), 4, [&](int64_t begin, int64_t end) {
-    for (int64_t tile = begin; tile < end; ++tile) {
-      tiles[tile] = finish_tile(args, reader, tile * kTileRows, summaries);
-    }
+  summarize_and_finish<Summary, Scalar>(args, summarize, [&](RowRange tile, const auto& summaries) {
+    tiles[tile.first / kTileRows] = finish(tile, summaries);
   });
   Totals totals;
   for (const Totals& tile : tiles) {
@@ -274,26 +240,65 @@ void forward(const CrossEntropyForward& args, const Reader& reader) {
   write_reduction<Scalar>(args, totals.loss, totals.weight);
 }
 
-void check_targets(const CrossEntropyForward& args) {
-  int64_t faults = 0;
-#pragma omp simd reduction(+ : faults)
-  for (int64_t row = 0; row < args.rows; ++row) faults += !is_valid_target(args, args.target[row]);
-  for (int64_t row = 0; faults > 0 && row < args.rows; ++row) {
-    const int64_t target = args.target[row];
-    if (!is_valid_target(args, target)) {
-      throw std::out_of_range("target " + std::to_string(target) + " at position " +
-                              std::to_string(row) + " is out of bounds for " +
-                              std::to_string(args.classes) + " classes (ignore_index is " +
-                              std::to_string(args.ignore_index) + ")");
+template <class T>
+void forward_indices(const CrossEntropyForward& args) {
+  using Scalar = Accumulator<T>;
+  using V = Vec<Scalar>;
+  const Call<Scalar> call(args);
+  const auto summarize = [&](RowRange rows, const auto& summaries) {
+    const auto run = [&]<Smoothing Mode, bool Tested>() {
+      const LogitOptions<V, Tested> options(args, args.class_weight);
+      walk_blocks<V>(args, rows, true, [&](auto walk, const Block& block) {
+        summarize_indices<T, Mode>(call, options, walk, block, summaries);
+      });
+    };
+    const bool is_smoothed = args.smoothing != 0;
+    if (is_smoothed && args.skip_masked) {
+      run.template operator()<Smoothing::SkippingMasked, true>();
+    } else if (args.softcap != 0 || (is_smoothed && args.class_weight)) {
+      run.template operator()<Smoothing::On, true>();
+    } else if (is_smoothed) {
+      run.template operator()<Smoothing::On, false>();
+    } else {
+      run.template operator()<Smoothing::Off, false>();
     }
-  }
+  };
+  reduce_rows<RowSummary, Scalar>(args, summarize, [&](RowRange tile, const auto& summaries) {
+    return finish_tile<T>(call, tile, summaries);
+  });
+}
+
+template <class T, class Q>
+void forward_probabilities(const CrossEntropyForward& args) {
+  using Scalar = Accumulator<T>;
+  using V = Vec<Scalar>;
+  const Call<Scalar> call(args);
+  const LogitOptions<V> options(args, args.class_weight);
+  const auto summarize = [&](RowRange rows, const auto& summaries) {
+    const bool is_adjacent = args.probability_strides.classes == 1;
+    dispatch_bool(args.smoothing != 0 && args.skip_masked, [&](auto skips) {
+      constexpr Smoothing kMode =
+          decltype(skips)::value ? Smoothing::SkippingMasked : Smoothing::On;
+      walk_blocks<V>(args, rows, is_adjacent, [&](auto walk, const Block& block) {
+        summarize_probabilities<T, Q, kMode>(call, options, walk, block, summaries);
+      });
+    });
+  };
+  reduce_rows<ProbabilitySummary, Scalar>(args, summarize, [&](RowRange tile, const auto& rows) {
+    return finish_tile(call, tile, rows);
+  });
 }
 
 }  // namespace
 
 void cross_entropy_forward(const CrossEntropyForward& args, int /*device*/) {
-  check_targets(args);
-  dispatch_reader(args, [&](const auto& reader) { forward(args, reader); });
+  if (args.probabilities) {
+    dispatch_probabilities(args,
+                           [&]<class T, class Q>(T, Q) { forward_probabilities<T, Q>(args); });
+  } else {
+    check_targets(args, args.rows);
+    dispatch_floating(args.dtype, [&]<class T>(T) { forward_indices<T>(args); });
+  }
 }
 
 }  // namespace pyutils::cpu::PYUTILS_ISA

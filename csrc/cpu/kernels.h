@@ -10,5 +10,7 @@ void ema_update(const EmaArgs& args, int device);
 void cross_entropy_forward(const CrossEntropyForward& args, int device);
 void cross_entropy_backward(const CrossEntropyBackward& args, int device);
 void pad(const PadArgs& args, int device);
+void token_stats_forward(const TokenStatsForward& args, int device);
+void token_stats_backward(const TokenStatsBackward& args, int device);
 
 }  // namespace pyutils::cpu::PYUTILS_ISA

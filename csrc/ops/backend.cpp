@@ -55,6 +55,7 @@ void register_ops(const char* dispatch_key) {
   auto& library = *new Library(Library::Kind::IMPL, "pyutils", dispatch_key, __FILE__, __LINE__);
   register_ema(library);
   register_cross_entropy(library);
+  register_token_stats(library);
   register_pad(library);
 }
 

@@ -15,5 +15,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("enable_cuda", enable_cuda);
   module.def("cuda_device_problem", cuda_device_problem);
   bind_ema(module);
+  bind_cross_entropy(module);
   bind_pad(module);
 }

@@ -1,18 +1,41 @@
 """Checks the arguments of the losses, and puts them in the form that the ops take."""
 
 import math
+import warnings
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyutils._core.checks import INT64_MAX, check_choice, check_int, check_number
 from pyutils._core.layout import check_strided
+from pyutils._core.torch_compat import constant_when_compiled
 from pyutils.ops import cross_entropy_plain as plain
 from pyutils.ops.cross_entropy_plain import Options, Weights
+from pyutils.ops.token_stats_plain import StatsOptions
 
 _REDUCTIONS = ("none", "mean", "sum")  # in the order of their codes
 _FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.uint8)
+_FLOAT32 = torch.finfo(torch.float32)
+_FLOAT32_TINY, _FLOAT32_MAX = _FLOAT32.tiny, _FLOAT32.max
+
+
+class TokenStats(NamedTuple):
+    """What ``token_stats`` returns."""
+
+    log_prob: Tensor
+    entropy: Tensor
+    prediction: Tensor
+
+
+def _check_ignore_index(ignore_index: int) -> int:
+    return check_int("ignore_index", ignore_index, -INT64_MAX - 1, INT64_MAX)
+
+
+def _check_divisor(name: str, value: float) -> float:
+    """The kernels need both it and its inverse as float32."""
+    return check_number(name, value, _FLOAT32_TINY, _FLOAT32_MAX)
 
 
 def check_options(
@@ -22,16 +45,30 @@ def check_options(
     z_loss: float,
     softcap: float | None,
     dtype: torch.dtype | None,
+    skip_masked: bool = False,
 ) -> Options:
     check_choice("reduction", reduction, _REDUCTIONS)
     if dtype is not None:
         check_choice("dtype", dtype, _FLOAT_DTYPES)
+    if skip_masked is not False:
+        check_choice("skip_masked", skip_masked, (False, True))
     return Options(
-        check_int("ignore_index", ignore_index, -INT64_MAX - 1, INT64_MAX),
+        _check_ignore_index(ignore_index),
         _REDUCTIONS.index(reduction),
         check_number("label_smoothing", smoothing, 0, 1),
-        check_number("z_loss", z_loss, 0),
-        0.0 if softcap is None else check_number("softcap", softcap, 0, exclude=0),
+        check_number("z_loss", z_loss, 0, _FLOAT32_MAX),
+        0.0 if softcap is None else _check_divisor("softcap", softcap),
+        bool(skip_masked),
+    )
+
+
+def check_stats_options(
+    ignore_index: int, temperature: float, softcap: float | None
+) -> StatsOptions:
+    return StatsOptions(
+        _check_ignore_index(ignore_index),
+        _check_divisor("temperature", temperature),
+        0.0 if softcap is None else _check_divisor("softcap", softcap),
     )
 
 
@@ -75,7 +112,45 @@ def check_indices(target: Tensor, rows: torch.Size) -> Tensor:
             f"{tuple(target.shape)}; probabilities need the shape of the logits"
         )
     target = _one_for_each_row("target", target, rows)
-    return target if target.dtype == torch.int64 else target.long()
+    return (target if target.dtype == torch.int64 else target.long()).contiguous()
+
+
+def check_stats_target(target: Tensor, rows: torch.Size) -> Tensor:
+    """Return int64 ids, with a last dimension for those of each row."""
+    if target.dtype not in _INDEX_DTYPES:
+        raise TypeError(f"target must hold class indices as int64 or int32, got {target.dtype}")
+    if target.shape == rows:
+        return target.long().unsqueeze(-1)
+    if target.dim() == 0 or target.shape[:-1] != rows or target.shape[-1] == 0:
+        raise ValueError(
+            f"target must have shape {tuple(rows)}, one id for each row of logits, or that and a "
+            f"last dimension of one or more ids, got {tuple(target.shape)}"
+        )
+    return target.long()
+
+
+def as_probabilities(target: Tensor, input: Tensor) -> Tensor:
+    """The kernels read probabilities in the dtype of the logits or in that of their sums."""
+    return target if target.dtype == input.dtype else target.to(plain.accumulator(input.dtype))
+
+
+def warn_if_ignoring_a_class(ignore_index: int, input: Tensor, class_dim: int) -> None:
+    if ignore_index < input.shape[check_class_dim(class_dim, input)]:
+        _warn_of_ignore_index()
+
+
+@constant_when_compiled
+def _warn_of_ignore_index() -> None:
+    warnings.warn(
+        "ignore_index names a class, but has no effect on probability targets. To leave rows out, "
+        "give them a token_weight of 0.",
+        stacklevel=4,
+    )
+
+
+def check_classes(classes: int) -> None:
+    if classes == 0:
+        raise ValueError("the logits have no classes")
 
 
 def check_weights(
@@ -87,8 +162,7 @@ def check_weights(
     classes: int,
     options: Options,
 ) -> Weights:
-    if classes == 0:
-        raise ValueError("the logits have no classes")
+    check_classes(classes)
     if weight is None and token_weight is None and normalizer is None:
         return Weights(None, None, None)
     dtype = plain.accumulator(input.dtype)
@@ -121,12 +195,32 @@ def check_weights(
     )
 
 
+def balance_z_loss(weights: Weights, target: Tensor, options: Options) -> Weights:
+    """Keep the class weights out of the z-loss, for a mean over class indices.
+
+    That mean divides by the weights of the targets, the z-loss included. Scaling the weights so
+    that they add up to the number of tokens leaves the cross-entropy as it was.
+    """
+    is_divided_by_them = options.reduction == plain.MEAN and weights.normalizer is None
+    if weights.classes is None or not (options.z_loss and is_divided_by_them):
+        return weights
+    dtype = weights.classes.dtype
+
+    def denominator(given: Weights) -> Tensor:
+        return plain.denominator(
+            plain.target_weights(target, given, options, dtype), given, options
+        )
+
+    tokens, weighted = denominator(weights._replace(classes=None)), denominator(weights)
+    return weights._replace(classes=weights.classes * (tokens / weighted))
+
+
 def check_layer(
     input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the layer's tensors as ``F.linear`` would use them, after any autocast."""
     check_floating("input", input)
-    autocast = _autocast_dtype(input)
+    autocast = autocast_dtype(input)
 
     def cast(tensor: Tensor) -> Tensor:
         return tensor.to(autocast) if autocast and tensor.dtype != torch.float64 else tensor
@@ -152,7 +246,7 @@ def check_layer(
     return input, linear_weight, linear_bias
 
 
-def _autocast_dtype(input: Tensor) -> torch.dtype | None:
+def autocast_dtype(input: Tensor) -> torch.dtype | None:
     kind = input.device.type
     is_on = not input.is_meta and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_on else None
@@ -160,7 +254,7 @@ def _autocast_dtype(input: Tensor) -> torch.dtype | None:
 
 def cast_result(loss: Tensor, dtype: torch.dtype | None, input: Tensor) -> Tensor:
     if dtype is None:
-        if loss.dtype == input.dtype or _autocast_dtype(input):
+        if loss.dtype == input.dtype or autocast_dtype(input):
             return loss
         dtype = input.dtype
     return loss.to(dtype)

@@ -38,6 +38,7 @@ def linear_cross_entropy(
     weights = checks.check_weights(weight, token_weight, normalizer, input, rows, classes, options)
     if weights.tokens is not None:
         weights = weights._replace(tokens=weights.tokens.flatten())
+    weights = checks.balance_z_loss(weights, target, options)
 
     features = input.reshape(target.shape[0], input.shape[-1])
     loss = chunked.linear_cross_entropy(

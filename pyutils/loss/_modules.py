@@ -3,15 +3,81 @@
 import torch
 from torch import Tensor, nn
 
-from pyutils._core.checks import check_choice, check_number
+from pyutils._core.checks import INT64_MAX, check_choice, check_int, check_number
 from pyutils.loss import _arguments as checks
 from pyutils.loss._functions import cross_entropy
+
+
+def _check_settings(weight: Tensor | None, inplace_backward: bool) -> None:
+    check_choice("inplace_backward", inplace_backward, (False, True))
+    if weight is not None:
+        checks.check_floating("weight", weight)
+        if weight.dim() != 1:
+            raise ValueError(f"weight must be 1-D, got shape {tuple(weight.shape)}")
+
+
+class CrossEntropyLoss(nn.CrossEntropyLoss):
+    """``nn.CrossEntropyLoss`` on the fused kernels, with the keywords of ``cross_entropy``."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        *,
+        class_dim: int = 1,
+        z_loss: float = 0.0,
+        softcap: float | None = None,
+        skip_masked: bool = False,
+        dtype: torch.dtype | None = None,
+        inplace_backward: bool = False,
+    ) -> None:
+        _check_settings(weight, inplace_backward)
+        super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        checks.check_options(
+            ignore_index, self.reduction, label_smoothing, z_loss, softcap, dtype, skip_masked
+        )
+        self.class_dim = check_int("class_dim", class_dim, -INT64_MAX)
+        self.z_loss = z_loss
+        self.softcap = softcap
+        self.skip_masked = skip_masked
+        self.dtype = dtype
+        self.inplace_backward = inplace_backward
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Tensor,
+        *,
+        token_weight: Tensor | None = None,
+        normalizer: float | Tensor | None = None,
+    ) -> Tensor:
+        return cross_entropy(
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            class_dim=self.class_dim,
+            token_weight=token_weight,
+            normalizer=normalizer,
+            z_loss=self.z_loss,
+            softcap=self.softcap,
+            skip_masked=self.skip_masked,
+            dtype=self.dtype,
+            inplace_backward=self.inplace_backward,
+        )
 
 
 class LabelSmoothingCrossEntropy(nn.Module):
     """``cross_entropy`` as a module, for logits whose last dimension holds the classes."""
 
     weight: Tensor | None
+    skip_masked = False  # for modules that were saved before it existed
 
     def __init__(
         self,
@@ -22,23 +88,23 @@ class LabelSmoothingCrossEntropy(nn.Module):
         reduction: str = "mean",
         z_loss: float = 0.0,
         softcap: float | None = None,
+        skip_masked: bool = False,
         dtype: torch.dtype | None = None,
         inplace_backward: bool = False,
     ) -> None:
         super().__init__()
         self.smoothing = smoothing
-        checks.check_options(ignore_index, reduction, smoothing, z_loss, softcap, dtype)
-        check_choice("inplace_backward", inplace_backward, (False, True))
-        if weight is not None:
-            checks.check_floating("weight", weight)
-            if weight.dim() != 1:
-                raise ValueError(f"weight must be 1-D, got shape {tuple(weight.shape)}")
+        checks.check_options(
+            ignore_index, reduction, smoothing, z_loss, softcap, dtype, skip_masked
+        )
+        _check_settings(weight, inplace_backward)
         # It follows the module between devices, but is configuration rather than state.
         self.register_buffer("weight", weight, persistent=False)
         self.ignore_index = ignore_index
         self.reduction = reduction
         self.z_loss = z_loss
         self.softcap = softcap
+        self.skip_masked = skip_masked
         self.dtype = dtype
         self.inplace_backward = inplace_backward
 
@@ -71,7 +137,7 @@ class LabelSmoothingCrossEntropy(nn.Module):
         return cross_entropy(
             x,
             target,
-            self._buffers["weight"],
+            self.weight,
             ignore_index=self.ignore_index,
             reduction=self.reduction,
             label_smoothing=self._smoothing,
@@ -80,6 +146,7 @@ class LabelSmoothingCrossEntropy(nn.Module):
             normalizer=normalizer,
             z_loss=self.z_loss,
             softcap=self.softcap,
+            skip_masked=self.skip_masked,
             dtype=self.dtype,
             inplace_backward=self.inplace_backward,
         )

@@ -1,36 +1,53 @@
 """The fused cross-entropy ops and their autograd. Classes are last, and arguments are checked."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pyutils._core import torch_compat
 from pyutils._core.layout import overlaps_itself
+from pyutils.ops import autograd, native
 from pyutils.ops import cross_entropy_plain as plain
-from pyutils.ops import native
+from pyutils.ops.autograd import is_learned
 from pyutils.ops.cross_entropy_plain import NONE, Options, Weights
+from pyutils.ops.logits import accumulator, as_rows, has_op
 
 native.library.define(
     "cross_entropy(Tensor logits, Tensor target, Tensor? weight, Tensor? token_weight, "
     "Tensor? normalizer, int ignore_index, int reduction, float smoothing, float z_loss, "
-    "float softcap) -> (Tensor loss, Tensor coefficients, Tensor denominator)"
+    "float softcap, bool skip_masked=False) "
+    "-> (Tensor loss, Tensor coefficients, Tensor denominator)"
 )
 native.library.define(
     "cross_entropy_backward_(Tensor(a!) grad_logits, Tensor? logits, Tensor grad_loss, "
-    "Tensor target, Tensor? weight, Tensor coefficients, Tensor denominator, float softcap) -> ()"
+    "Tensor target, Tensor? weight, Tensor coefficients, Tensor denominator, float softcap, "
+    "bool skip_masked=False) -> ()"
 )
 _forward_op = torch.ops.pyutils.cross_entropy.default
 _backward_op = torch.ops.pyutils.cross_entropy_backward_.default
+
+_Results = tuple[Tensor, Tensor, Tensor]
+
+
+class _Call(NamedTuple):
+    logits: Tensor
+    target: Tensor
+    weights: Weights
+    options: Options
 
 
 def cross_entropy(
     logits: Tensor, target: Tensor, weights: Weights, options: Options, inplace: bool
 ) -> Tensor:
-    """The loss against class indices, in the accumulator dtype, by the best road that is open."""
-    if needs_plain_version(logits, target, *weights) or is_learned(weights.classes):
-        return plain.forward(logits, target, weights, options)[0]
+    """The loss in the accumulator dtype, by the quickest path that is open."""
+    tensors = (logits, target, *weights)
+    is_eager = autograd.allows_own_backward(*tensors)
+    is_plain = not is_eager and native.choose_path(logits.device, *tensors) == native.PLAIN
+    if is_plain or is_learned(weights.classes) or is_learned(target):
+        return plain.loss(logits, target, weights, options)
     if is_learned(weights.tokens) or is_learned(weights.normalizer):
 
         def row_losses(fixed: Weights, unreduced: Options) -> Tensor:
@@ -39,51 +56,46 @@ def cross_entropy(
         return with_learned_weights(row_losses, target, weights, options)
     if logits.dim() not in (2, 3):
         return _with_reshaped_rows(logits, target, weights, options, inplace)
-    if torch.compiler.is_compiling():
-        # The compiler plans its own memory, so there is nothing to do for `inplace`.
-        return forward(logits, target, weights, options)[0]
+    if not is_eager:
+        # A compiler plans its own memory, so there is nothing to do for `inplace`.
+        return _forward_op(logits, target, *weights, *options)[0]
+    loss = try_direct(logits, target, weights, options, inplace)
+    if loss is not None:
+        return loss
+    results = forward(logits, target, weights, options)
     if not is_learned(logits):
-        with torch_compat.below_autograd():
-            return forward(logits, target, weights, options)[0]
-    if inplace:
-        if overlaps_itself(logits):
-            raise ValueError("inplace_backward cannot overwrite logits whose elements share memory")
-        inplace = torch_compat.autograd_would_notice_overwrite(logits)
-    return _CrossEntropy.apply(logits, target, weights, options, inplace)
+        return results[0]
+    return _record(logits, target, weights, options, results, inplace)
 
 
-def needs_plain_version(*tensors: Tensor | None) -> bool:
-    for tensor in tensors:
-        if tensor is not None and type(tensor) not in torch_compat.ORDINARY_TYPES:
-            return True
-    return torch_compat.transform_is_active()
+def try_direct(
+    logits: Tensor, target: Tensor, weights: Weights, options: Options, inplace: bool
+) -> Tensor | None:
+    """The loss through the binding, or None. It checks the tensors itself, so any may be given."""
+    device = logits.device
+    if native.choose_path(device) != native.DIRECT:
+        return None
+    learned = logits.requires_grad and torch.is_grad_enabled()
+    results = native._C.try_cross_entropy(logits, target, *weights, *options, device, learned)
+    if results is None:
+        return None
+    return _record(logits, target, weights, options, results, inplace) if learned else results[0]
 
 
-def wants_differentiable_backward(grad_loss: Tensor) -> bool:
-    """Whether this backward pass is itself being differentiated or batched."""
-    return (
-        torch.is_grad_enabled()
-        or torch_compat.transform_is_active()
-        or torch_compat.is_batched_gradient(grad_loss)
-    )
-
-
-def forward(
-    logits: Tensor, target: Tensor, weights: Weights, options: Options
-) -> tuple[Tensor, Tensor, Tensor]:
-    if native.supports(logits.device):
+def forward(logits: Tensor, target: Tensor, weights: Weights, options: Options) -> _Results:
+    """The op's results, outside autograd."""
+    if not has_op(logits):
+        with torch.no_grad():
+            return plain.forward(logits, target, weights, options)
+    with torch_compat.below_autograd():
         return _forward_op(logits, target, *weights, *options)
-    return plain.forward(logits, target, weights, options)
 
 
 def backward_(grad_logits: Tensor, *arguments: Any) -> None:
-    (_backward_op if native.supports(grad_logits.device) else plain.backward_)(
-        grad_logits, *arguments
-    )
-
-
-def is_learned(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+    """Takes the arguments of ``plain.backward_``."""
+    is_direct = native.choose_path(grad_logits.device) == native.DIRECT
+    if not (is_direct and native._C.try_cross_entropy_backward(grad_logits, *arguments)):
+        (_backward_op if has_op(grad_logits) else plain.backward_)(grad_logits, *arguments)
 
 
 def with_learned_weights(
@@ -101,102 +113,112 @@ def with_learned_weights(
     return plain.reduce(losses if learned is None else losses * learned, divisor, options)
 
 
-def differentiate(
-    loss_of: Callable[..., Tensor], inputs: Sequence[Tensor | None], grad_loss: Tensor
-) -> list[Any]:
-    """A backward pass in plain torch, with a gradient for each input that requires one."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Fresh views, since one input may have been computed from another, as with tied weights.
-        views = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-        loss = loss_of(*views)
-    learned = [view for view in views if view is not None and view.requires_grad]
-    grads = iter(torch.autograd.grad(loss, learned, grad_loss, create_graph=create_graph))
-    return [next(grads) if view is not None and view.requires_grad else None for view in views]
-
-
 def _with_reshaped_rows(
     logits: Tensor, target: Tensor, weights: Weights, options: Options, inplace: bool
 ) -> Tensor:
-    rows = logits.unsqueeze(0) if logits.dim() == 1 else _as_three_dims(logits)
+    rows = as_rows(logits)
     if weights.tokens is not None:
         weights = weights._replace(tokens=weights.tokens.reshape(rows.shape[:-1]))
-    loss = cross_entropy(rows, target.reshape(rows.shape[:-1]), weights, options, inplace)
-    return loss.view(target.shape) if options.reduction == NONE else loss
+    target = target.reshape(rows.shape if target.is_floating_point() else rows.shape[:-1])
+    loss = cross_entropy(rows, target, weights, options, inplace)
+    return loss.view(logits.shape[:-1]) if options.reduction == NONE else loss
 
 
-def _as_three_dims(logits: Tensor) -> Tensor:
-    """A view if the rows have at most one break in their spacing, as slices and images do."""
-    split, inner_reach = 1, None
-    for dim in range(logits.dim() - 2, -1, -1):
-        if logits.shape[dim] == 1:
-            continue
-        if inner_reach is not None and logits.stride(dim) != inner_reach:
-            split = dim + 1
-            break
-        inner_reach = logits.stride(dim) * logits.shape[dim]
-    return logits.flatten(split, -2).flatten(0, split - 1)
+def _save(
+    ctx: Any,
+    logits: Tensor,
+    target: Tensor,
+    weights: Weights,
+    options: Options,
+    results: _Results,
+    inplace: bool = False,
+) -> Tensor:
+    loss, coefficients, denominator = results
+    ctx.save_for_backward(logits, target, coefficients, denominator, *weights)
+    ctx.options, ctx.inplace = options, inplace
+    return loss
+
+
+def _backward(ctx: Any, grad_loss: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
+    logits, target, coefficients, denominator, weight, token_weight, normalizer = ctx.saved_tensors
+    options = ctx.options
+    if autograd.wants_differentiable_backward(grad_loss):
+        weights = Weights(weight, token_weight, normalizer)
+
+        def loss_of(logits: Tensor) -> Tensor:
+            return plain.loss(logits, target, weights, options)
+
+        (grad,) = autograd.differentiate(loss_of, [logits], grad_loss)
+    else:
+        grad, source = (
+            (logits.detach(), None) if ctx.inplace else (torch.empty_like(logits), logits)
+        )
+        saved = (target, weight, coefficients, denominator, options.softcap, options.skip_masked)
+        backward_(grad, source, grad_loss, *saved)
+        if ctx.inplace:
+            torch.autograd.graph.increment_version(logits)
+    return autograd.for_first_input(ctx, grad)
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """The eager road: quicker to enter than the op's own autograd, and able to work in place."""
+    """Puts the op's backward on a loss that is already computed. It is quicker to enter."""
 
     @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, target: Tensor, weights: Weights, options: Options, inplace: bool
-    ) -> Tensor:
-        with torch_compat.below_autograd():
-            loss, coefficients, denominator = forward(logits, target, weights, options)
-        ctx.save_for_backward(logits, target, coefficients, denominator, *weights)
-        ctx.options, ctx.inplace = options, inplace
-        return loss
+    def forward(ctx: Any, logits: Tensor, rest: tuple[Any, ...]) -> Tensor:
+        return _save(ctx, logits, *rest)
 
-    @staticmethod
-    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
-        return _grad_logits(ctx, grad_loss), None, None, None, None
+    backward = staticmethod(_backward)
 
 
-def _grad_logits(ctx: Any, grad_loss: Tensor) -> Tensor:
-    logits, target, coefficients, denominator, *weights = ctx.saved_tensors
-    if wants_differentiable_backward(grad_loss):
-
-        def loss_of(logits: Tensor) -> Tensor:
-            return plain.forward(logits, target, Weights(*weights), ctx.options)[0]
-
-        return differentiate(loss_of, [logits], grad_loss)[0]
-
-    grad, source = (logits.detach(), None) if ctx.inplace else (torch.empty_like(logits), logits)
-    softcap = ctx.options.softcap
-    backward_(grad, source, grad_loss, target, weights[0], coefficients, denominator, softcap)
-    if ctx.inplace:
-        torch.autograd.graph.increment_version(logits)
-    return grad
+def _record(
+    logits: Tensor,
+    target: Tensor,
+    weights: Weights,
+    options: Options,
+    results: _Results,
+    inplace: bool,
+) -> Tensor:
+    if inplace:
+        if overlaps_itself(logits):
+            raise ValueError("inplace_backward cannot overwrite logits whose elements share memory")
+        inplace = torch_compat.autograd_would_notice_overwrite(logits)
+    return _CrossEntropy.apply(logits, (target, weights, options, results, inplace))
 
 
-def _op_setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    if any(ctx.needs_input_grad[2:5]):
-        raise ValueError("the op has no gradient for its weights; use pyutils.cross_entropy")
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(*inputs[:2], *output[1:], *inputs[2:5])
-    ctx.options, ctx.inplace = Options(*inputs[5:]), False
+def _by_name(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    token_weight: Tensor | None,
+    normalizer: Tensor | None,
+    *options: Any,
+) -> _Call:
+    return _Call(logits, target, Weights(weight, token_weight, normalizer), Options(*options))
 
 
-def _op_backward(ctx: Any, grad_loss: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
-    return _grad_logits(ctx, grad_loss), *[None] * 9
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: _Results) -> None:
+    call = _by_name(*inputs)
+    _, *others_need_grad = ctx.needs_input_grad
+    if any(others_need_grad):
+        raise ValueError("the op has a gradient only for its logits; use pyutils.cross_entropy")
+    _, coefficients, denominator = output
+    ctx.mark_non_differentiable(coefficients, denominator)
+    _save(ctx, *call, output)
 
 
-def _op_plain(logits: Tensor, target: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    loss, *saved = plain.forward(logits, target, Weights(*rest[:3]), Options(*rest[3:]))
-    return loss.contiguous(), saved[0].contiguous(), saved[1]
+def _op_plain(*arguments: Any) -> _Results:
+    loss, coefficients, denominator = plain.forward(*_by_name(*arguments))
+    return loss.contiguous(), coefficients, denominator
 
 
-def _op_fake(logits: Tensor, target: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    is_reduced = Options(*rest[3:]).reduction != NONE
-    shapes = (() if is_reduced else logits.shape[:-1], (4, target.numel()), ())
-    loss, coefficients, denominator = (
-        logits.new_empty(shape, dtype=plain.accumulator(logits.dtype)) for shape in shapes
+def _op_fake(*arguments: Any) -> _Results:
+    logits, _, _, options = _by_name(*arguments)
+    rows, dtype = logits.shape[:-1], accumulator(logits.dtype)
+    return (
+        logits.new_empty(rows if options.reduction == NONE else (), dtype=dtype),
+        logits.new_empty((4, math.prod(rows)), dtype=dtype),
+        logits.new_empty((), dtype=dtype),
     )
-    return loss, coefficients, denominator
 
 
 native.library.impl("cross_entropy", _op_plain, "CompositeExplicitAutograd")
@@ -204,5 +226,5 @@ native.library.impl("cross_entropy_backward_", plain.backward_, "CompositeExplic
 torch.library.register_fake(_forward_op, _op_fake, lib=native.library)
 torch.library.register_fake(_backward_op, lambda *arguments: None, lib=native.library)
 torch.library.register_autograd(
-    _forward_op, _op_backward, setup_context=_op_setup_context, lib=native.library
+    _forward_op, _backward, setup_context=_setup_context, lib=native.library
 )

@@ -12,16 +12,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pyutils._core import torch_compat
+from pyutils.ops import autograd, native
 from pyutils.ops import cross_entropy as fused
 from pyutils.ops import cross_entropy_plain as plain
-from pyutils.ops import native
 from pyutils.ops.cross_entropy_plain import NONE, Options, Weights
 
 native.library.define(
     "linear_cross_entropy(Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, "
     "Tensor? grad_loss, bool[] wanted, int chunk_size, Tensor? weight, Tensor? token_weight, "
     "Tensor? normalizer, int ignore_index, int reduction, float smoothing, float z_loss, "
-    "float softcap) -> (Tensor loss, Tensor grad_input, Tensor grad_weight, Tensor grad_bias)"
+    "float softcap, bool skip_masked) "
+    "-> (Tensor loss, Tensor grad_input, Tensor grad_weight, Tensor grad_bias)"
 )
 _op = torch.ops.pyutils.linear_cross_entropy.default
 
@@ -41,9 +43,9 @@ def linear_cross_entropy(
 ) -> Tensor:
     """``input`` is 2-D, and a ``chunk_size`` of 0 chooses one."""
     layer = (input, linear_weight, linear_bias)
-    if fused.needs_plain_version(*layer, target, *weights) or fused.is_learned(weights.classes):
+    if _needs_plain_version(*layer, target, *weights) or autograd.is_learned(weights.classes):
         return _unchunked(*layer, target, weights, options)
-    if fused.is_learned(weights.tokens) or fused.is_learned(weights.normalizer):
+    if autograd.is_learned(weights.tokens) or autograd.is_learned(weights.normalizer):
 
         def row_losses(fixed: Weights, unreduced: Options) -> Tensor:
             return linear_cross_entropy(*layer, target, chunk_size, fixed, unreduced)
@@ -51,8 +53,13 @@ def linear_cross_entropy(
         return fused.with_learned_weights(row_losses, target, weights, options)
     # In float16 the gradients underflow without the loss scale, which only backward knows.
     early = options.reduction != NONE and input.dtype != torch.float16
-    wanted = [early and fused.is_learned(tensor) for tensor in layer]
+    wanted = [early and autograd.is_learned(tensor) for tensor in layer]
     return _op(*layer, target, None, wanted, chunk_size, *weights, *options)[0]
+
+
+def _needs_plain_version(*tensors: Tensor | None) -> bool:
+    others = (t is not None and type(t) not in torch_compat.ORDINARY_TYPES for t in tensors)
+    return any(others) or torch_compat.transform_is_active()
 
 
 def _unchunked(
@@ -142,7 +149,14 @@ def _run(
             continue
 
         scale = upstream[chunk] if upstream.dim() else upstream
-        saved = (targets, weights.classes, coefficients, divisor, options.softcap)
+        saved = (
+            targets,
+            weights.classes,
+            coefficients,
+            divisor,
+            options.softcap,
+            options.skip_masked,
+        )
         fused.backward_(grad_logits := logits, None, scale, *saved)
         if wanted[0]:
             grad_input[chunk] = torch.mm(grad_logits, linear_weight, out=torch.empty_like(features))
@@ -191,25 +205,25 @@ def _needed(ctx: Any) -> list[bool]:
 
 def _backward(ctx: Any, grad_loss: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
     if grad_loss is None:
-        return (None,) * 15
+        return (None,) * 16
     saved = ctx.saved_tensors
     layer, target, weights = saved[:3], saved[3], Weights(*saved[4:])
     needed = _needed(ctx)
     # They are scaled in place and handed on, so a second backward pass has to compute its own.
     early_grads, ctx.early_grads = ctx.early_grads, None
-    if fused.wants_differentiable_backward(grad_loss):
+    if autograd.wants_differentiable_backward(grad_loss):
 
         def loss_of(*layer: Any) -> Tensor:
             return _unchunked(layer[0], layer[1], layer[2], target, weights, ctx.options)
 
-        grads = fused.differentiate(loss_of, layer, grad_loss)
+        grads = autograd.differentiate(loss_of, layer, grad_loss)
     elif early_grads is None:
         grads = _op(*layer, target, grad_loss, needed, ctx.chunk_size, *weights, *ctx.options)[1:]
     else:
         is_traced = type(grad_loss) is not Tensor
         grads = [grad * grad_loss if is_traced else grad.mul_(grad_loss) for grad in early_grads]
     dtype = layer[0].dtype
-    return *[g.to(dtype) if n else None for g, n in zip(grads, needed, strict=True)], *[None] * 12
+    return *[g.to(dtype) if n else None for g, n in zip(grads, needed, strict=True)], *[None] * 13
 
 
 native.library.impl("linear_cross_entropy", _run_without_autocast, "CompositeExplicitAutograd")
