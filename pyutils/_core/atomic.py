@@ -149,6 +149,16 @@ def try_rename(source: Path, target: Path) -> bool:
     return True
 
 
+def move_file(source: Path, target: Path) -> None:
+    """Give a synced file a name that is free, by copying it if it cannot be renamed."""
+    if not try_rename(source, target):
+        with errors_naming(target), open(source, "rb") as old, open(target, "xb") as new:
+            shutil.copyfileobj(old, new)
+            sync_file(new)
+        with suppress(OSError):
+            os.unlink(source)
+
+
 def sync_file(file: BinaryIO) -> None:
     file.flush()
     os.fsync(file.fileno())

@@ -28,6 +28,11 @@ def strip_prefixes(name: str) -> str:
     return ".".join([*path, leaf])
 
 
+def strip_inner_wrappers(name: str) -> str:
+    """Like `strip_prefixes` for a model that is unwrapped, where ``module`` is a layer's name."""
+    return ".".join(part for part in name.split(".") if part not in _INNER_WRAPPERS)
+
+
 def match_names(saved: Iterable[str], wanted: Iterable[str]) -> dict[str, str]:
     """Map each wanted name to the saved name of the same tensor; leave out those with none."""
     saved_groups = _group_by_bare_name(saved)

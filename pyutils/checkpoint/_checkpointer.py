@@ -1,45 +1,34 @@
-"""Checkpoints that survive a crash, and resume a run exactly."""
+"""Checkpoints that survive a crash or a preemption, and resume a run exactly."""
 
+import dataclasses
+import functools
 import importlib
 import math
 import threading
+import time
 import warnings
-import weakref
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
-from pyutils._core.atomic import StrPath, as_path
-from pyutils._core.checks import check_choice, check_int
-from pyutils._core.random_state import get_random_state, set_random_state
-from pyutils._core.ranks import (
-    gather_objects,
-    gather_results,
-    get_rank,
-    get_world_size,
-    is_enabled,
-    is_main_process,
-)
-from pyutils._core.wrappers import unwrap
-from pyutils.checkpoint._data_loaders import generator_state, resume_loader
-from pyutils.checkpoint._loading import load_optimizer, load_state
-from pyutils.checkpoint._manifest import Checksums, Manifest
-from pyutils.checkpoint._ranks import (
-    Fingerprints,
-    fingerprint,
-    rank_file,
-    read_rank_file,
-    sharded_tensors,
-    write_rank_file,
-)
-from pyutils.checkpoint._serialization import DamagedCheckpointError, warn_if_refused
+from pyutils._core.applied import trained_weights
+from pyutils._core.checks import check_choice, check_int, check_number
+from pyutils._core.paths import StrPath, as_path
+from pyutils._core.ranks import Group, exchange_device, get_rank, get_world_size
+from pyutils.checkpoint import _frozen, _objects
+from pyutils.checkpoint._background import Background
+from pyutils.checkpoint._catalog import Checkpoint, candidates, list_checkpoints
+from pyutils.checkpoint._pruning import Policy
+from pyutils.checkpoint._ranks import Ranks, sharded_tensors
+from pyutils.checkpoint._reading import check_which, read_first_sound
+from pyutils.checkpoint._restoring import Restoration, random_state_undone_on_error
+from pyutils.checkpoint._signals import SignalFlag, handlers_postponed
 from pyutils.checkpoint._store import Store
-from pyutils.checkpoint._tree import snapshot
+from pyutils.checkpoint._tree import snapshot, tied_names
+from pyutils.checkpoint._writing import leave_out_shared, write_checkpoint
 
 
 class Checkpointer:
@@ -49,11 +38,20 @@ class Checkpointer:
     In a process group every rank makes each call, and all see the same directory.
 
     Args:
-        directory: Where the checkpoints go. Only one run may write there at a time.
-        objects: Anything with ``state_dict`` and ``load_state_dict``, by name.
+        directory: Where the checkpoints go. Only one process may save there at a time.
+        objects: By name, anything with ``state_dict`` and ``load_state_dict``. A plain dict is
+            restored in place, and None is skipped.
         keep: How many of the newest checkpoints to keep beside the best. None keeps all.
         best: Whether the best metric is the lowest or the highest.
         background: Let `save` return once it has copied the state to host memory.
+        keep_every: Steps that are multiples of this are never pruned.
+        frozen: False leaves out parameters that need no gradient and have not changed since now.
+        interval: The seconds between saves, for `due`.
+        signals: The signals that make a save `due`. They are handled inside ``with`` only.
+        group: The ranks that save together. By default all of them.
+
+    Attributes:
+        interrupted: Set by `due` on every rank, once one of them has had a signal.
     """
 
     def __init__(
@@ -64,268 +62,203 @@ class Checkpointer:
         keep: int | None = 3,
         best: Literal["min", "max"] = "min",
         background: bool = False,
+        keep_every: int | None = None,
+        frozen: bool = True,
+        interval: float | None = None,
+        signals: Iterable[int] = (),
+        group: Group = None,
     ) -> None:
-        if not isinstance(objects, Mapping):
-            raise TypeError(f"objects must map names to objects, got a {type(objects).__name__}")
-        for name, item in objects.items():
-            if not isinstance(name, str):
-                raise TypeError(f"the names in objects must be strings, got {name!r}")
-            if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
-                hint = (
-                    "; use torchdata's StatefulDataLoader" if isinstance(item, DataLoader) else ""
-                )
-                raise TypeError(
-                    f"objects[{name!r}] needs state_dict and load_state_dict, "
-                    f"which a {type(item).__name__} lacks{hint}"
-                )
+        self._objects = _objects.check_objects(objects)
         check_choice("best", best, ("min", "max"))
+        check_choice("frozen", frozen, (True, False))
         keep = None if keep is None else check_int("keep", keep, 1)
-        self._store = Store(as_path(directory, "directory").absolute(), keep, best)
-        self._objects = {
-            name: unwrap(item) if isinstance(item, nn.Module) else item
-            for name, item in objects.items()
-        }
-        self._loaders = {n: item for n, item in objects.items() if isinstance(item, DataLoader)}
-        self._background = _Background() if background else None
-        self._group: Any = None  # a process group, once a background save needs one
-        self._damaged: set[str] = set()
-        self._has_saved = False
+        keep_every = None if keep_every is None else check_int("keep_every", keep_every, 1)
+        self._interval = None if interval is None else check_number("interval", interval, 0)
+        self._signals = SignalFlag(signals)
+        if get_rank(group) < 0:
+            raise ValueError(f"rank {get_rank()} is not in the Checkpointer's group")
+        self._group = group
+        path = as_path(directory, "directory").absolute()
+        self._store = Store(path, Policy(keep, keep_every, best))
+
+        self.interrupted = False
+        self._last_save = time.monotonic()
+        self._turn = threading.RLock()
+        self._is_in_call = False
+        self._last_refusal: str | None = None
+        models = {} if frozen else _objects.of_type(self._objects, nn.Module)
+        self._frozen = {n: _frozen.frozen_digests(m, m.state_dict()) for n, m in models.items()}
+        self._background = Background() if background else None
+        if self._background is not None:
+            self._background.group_beside(group)  # If it cannot be made, say so before training.
 
     def save(self, step: int, metric: float | torch.Tensor | None = None) -> None:
         """Write a checkpoint, then prune old ones. Rank 0's ``metric`` decides which is best.
 
         This first waits for any background save, and raises that one's error instead of saving.
         """
-        self.wait()
-        contents: dict[str, Any] = {}
+        with self._call("save") as ranks:
+            contents: dict[str, Any] = {}
 
-        def capture() -> tuple[int, float | None, bool]:
-            label = check_int("step", step, 0), _metric(metric)
-            states = {name: item.state_dict() for name, item in self._objects.items()}
-            contents["objects"] = snapshot(states) if self._background else states
-            # Last, because a loader that has not started draws a seed in its `state_dict`.
-            contents["generators"] = {n: generator_state(x) for n, x in self._loaders.items()}
-            contents["random"] = get_random_state()
-            return *label, bool(sharded_tensors(states))
+            def capture() -> tuple[int, float | None, bool]:
+                label = check_int("step", step, 0), _metric(metric)
+                contents.update(_objects.capture(self._objects))
+                return *label, bool(sharded_tensors(contents["objects"]))
 
-        steps, metrics, sharded = zip(*gather_results(capture), strict=True)
-        if len(set(steps)) > 1:
-            raise ValueError(f"step must be the same on every rank, got {list(steps)}")
-        if any(sharded):
-            # Here, because a background thread can no longer import it once the script has ended.
-            importlib.import_module("pyutils.checkpoint._sharded")
+            def copy_to_host() -> None:
+                contents["objects"] = snapshot(contents["objects"], pinned=True)
 
-        def write() -> None:
-            self._write(steps[0], metrics[0], contents, any(sharded))
+            steps, metrics, sharded = zip(*ranks.each(capture), strict=True)
+            if len(set(steps)) > 1:
+                raise ValueError(f"step must be the same on every rank, got {list(steps)}")
+            self._leave_out_frozen(contents)
+            if any(sharded):
+                # Here, because a thread can no longer import it once the script has ended.
+                importlib.import_module("pyutils.checkpoint._sharded")
+                if ranks.rank == 0:  # Shard files do not show which weights are tied.
+                    models = _objects.of_type(self._objects, nn.Module)
+                    contents["ties"] = {n: tied_names(contents["objects"][n]) for n in models}
+            if ranks.rank == 0:
+                contents["best"] = self._store.policy.best
+            leave_out_shared(contents, ranks)
 
-        if self._background is None:
-            write()
-            return
-        if self._group is None and is_enabled():
-            # Training goes on using the default group, and collectives must keep their order.
-            self._group = torch.distributed.new_group(backend="gloo")
-        self._background.start(write)
+            write = functools.partial(
+                write_checkpoint,
+                self._store,
+                contents=contents,
+                step=steps[0],
+                metric=metrics[0],
+                any_sharded=any(sharded),
+                report_refusal=self._warn_of_refusal,
+            )
+            if self._background is None or self.interrupted:
+                write(ranks)
+            else:
+                ranks.each(copy_to_host)
+                group = self._background.group_beside(self._group)
+                beside = dataclasses.replace(ranks, group=group, device=None)
+                with handlers_postponed(even_ctrl_c=True):
+                    self._background.start(functools.partial(write, beside))
+            self._last_save = time.monotonic()
 
     def wait(self) -> None:
         """Finish any background save, and raise its error."""
         if self._background is not None:
             self._background.finish()
 
+    def due(self) -> bool:
+        """Return whether ``interval`` has passed since the last save, or a signal has come.
+
+        Every rank calls this, and gets the same answer.
+        """
+        seconds = time.monotonic() - self._last_save
+        is_late = self._interval is not None and seconds >= self._interval
+        own = is_late, self._signals.take() or self.interrupted
+        late, signalled = zip(*self._ranks("due").each(lambda: own), strict=True)
+        self.interrupted = any(signalled)
+        return self.interrupted or any(late)
+
+    @property
+    def worker_init_fn(self) -> Callable[[int], None]:
+        """For a ``DataLoader``: its workers outlive ``signals``, unless their parent sent them."""
+        return self._signals.worker_init_fn()
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Return the step, metric and path of each checkpoint, oldest first. Any rank may ask."""
+        self.wait()
+        return list_checkpoints(self._store.directory)
+
     def restore(self, step: int | Literal["best"] | None = None) -> int | None:
         """Load the newest whole checkpoint, the best, or a given step's, and return its step.
 
         With no argument and no checkpoint, return None. A damaged checkpoint gives a warning and
-        the next in line. If this raises, the objects are as they were.
+        the next in line. If this raises, the objects and the random state are as they were.
         """
-        self.wait()
-
-        def find() -> list[str]:
-            if isinstance(step, str) and step != "best":
-                raise ValueError(f"step must be an integer, 'best' or None, got {step!r}")
-            which = step if step is None or step == "best" else check_int("step", step, 0)
-            return self._store.candidates(which) if is_main_process() else []
-
-        problems = []
-        for name in gather_results(find)[0]:
-            directory = self._store.directory / name
-            try:
-                manifest = _verify(directory)
-            except DamagedCheckpointError as error:
-                problems.append(str(error))
-                self._damaged.add(name)
-                continue
-            for problem in problems:
-                message = f"Passing over a damaged checkpoint for step {manifest.step}: {problem}"
-                warnings.warn(message, stacklevel=2)
-            self._load(directory, manifest.world_size)
-            return manifest.step
-        if problems:
-            raise DamagedCheckpointError(
-                f"Every checkpoint that could be restored from {self._store.directory} is damaged. "
-                "To start afresh, move them away.\n" + "\n".join(problems)
-            )
-        return None
+        with self._call("restore") as ranks, random_state_undone_on_error():
+            directory, policy = self._store.directory, self._store.policy
+            which = ranks.each(lambda: check_which(step))[0]
+            restoration = Restoration(self._objects, ranks)
+            find = functools.partial(candidates, directory, which, policy.best)
+            note = policy.note_verification if ranks.rank == 0 else None
+            found = read_first_sound(directory, ranks, find, restoration.read, note)
+            if found is not None:
+                restoration.apply()
+                self._last_save = time.monotonic()
+            return found
 
     def __enter__(self) -> "Checkpointer":
+        self._signals.install()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.wait()
-
-    def _write(
-        self, step: int, metric: float | None, contents: dict[str, Any], any_sharded: bool
-    ) -> None:
-        # Each exchange is a barrier, and raises any rank's error on all of them.
-        rank, world_size, group = get_rank(), get_world_size(), self._group
-        own: Fingerprints = {}
-
-        def begin() -> tuple[str, Fingerprints]:
-            if world_size > 1:
-                own.update(fingerprint(contents["objects"]))
-            return (self._store.begin(step), own) if rank == 0 else ("", {})
-
-        name, first = gather_results(begin, group)[0]
-        directory = self._store.directory / name
-        shards: dict[str, Any] = {}
-
-        def write_own_file() -> Checksums:
-            if not directory.is_dir():
-                raise FileNotFoundError(
-                    f"rank {rank} cannot see {directory}: all ranks must share one file system"
-                )
-            shared = [path for path in own if rank > 0 and own[path] == first.get(path)]
-            keys = {}
-            if any_sharded:
-                from pyutils.checkpoint._sharded import storage_keys
-
-                tensors = sharded_tensors(contents["objects"])
-                keys = storage_keys(tensors)
-                shards.update((key, tensors[path]) for key, path in keys.items())
-            checksums = write_rank_file(rank_file(directory, rank), contents, shared, keys)
-            if not self._has_saved:
-                warn_if_refused(rank_file(directory, rank), stacklevel=1)
-            return checksums
-
         try:
-            written = gather_results(write_own_file, group)
-            if any_sharded:
-                from pyutils.checkpoint._sharded import write_shards
-
-                written += gather_objects(write_shards(shards, directory, group), group)
-            files = {file: entry for checksums in written for file, entry in checksums.items()}
-            manifest = Manifest(step, metric, world_size, files)
-            gather_results(lambda: self._commit(name, manifest) if rank == 0 else None, group)
-        except BaseException:
-            if rank == 0:
-                self._store.discard(name)
-            raise
-        self._has_saved = True
-
-    def _commit(self, name: str, manifest: Manifest) -> None:
-        self._store.commit(name, manifest)
-        try:
-            self._store.prune(self._damaged)
-        except OSError as error:
-            message = f"Step {manifest.step} is saved, but an old checkpoint remains: {error}"
-            warnings.warn(message, stacklevel=1)
-
-    def _load(self, directory: Path, saved_world_size: int) -> None:
-        rank, world_size = get_rank(), get_world_size()
-        if world_size != saved_world_size:
-            warnings.warn(
-                f"{directory} was saved by {saved_world_size} ranks and is restored on "
-                f"{world_size}, so the run will not repeat exactly: loaders start their epoch "
-                "again, and new ranks keep their own random state",
-                stacklevel=3,
-            )
-        # Asking a loader for its state would start its workers, so loaders are not rolled back.
-        others = {name: item for name, item in self._objects.items() if name not in self._loaders}
-        saved: dict[str, Any] = {}
-        before: dict[str, Any] = {}
-
-        def read() -> None:
-            live = {}
-            for name, item in others.items():
-                # An object that has no state to give yet, or none to copy, can still take one.
-                with suppress(Exception):
-                    live[name] = item.state_dict()
-                    before[name] = snapshot(live[name])
-            source = rank if rank < saved_world_size else 0
-            saved.update(read_rank_file(directory, source, self._objects, live))
-
-        touched = []
-
-        def apply() -> None:
-            for name, item in others.items():
-                touched.append(name)
-                _load_object(item, saved["objects"][name], f"{name!r} from {directory}")
-
-        gather_results(read)
-        try:
-            gather_results(apply)
-        except Exception:
-            for name in touched:
-                with suppress(Exception):  # The first error is the one to report.
-                    _load_object(others[name], before[name], name)
-            raise
-        if world_size == saved_world_size:
-            for name, loader in self._loaders.items():
-                resume_loader(loader, saved["objects"][name], saved["generators"].get(name))
-        if rank < saved_world_size:
-            set_random_state(saved["random"])
-
-
-class _Background:
-    """Runs one job at a time on a thread that the interpreter waits for before it exits."""
-
-    def __init__(self) -> None:
-        self._thread: threading.Thread | None = None
-        self._errors: list[BaseException] = []
-        weakref.finalize(self, _warn_of_unseen, self._errors)
-
-    def start(self, job: Callable[[], None]) -> None:
-        def run() -> None:
             try:
-                job()
-            except BaseException as error:
-                self._errors.append(error)
+                self.wait()
+            except (KeyboardInterrupt, SystemExit):
+                self.wait()  # Only a second one leaves the save to the interpreter's exit.
+                raise
+        finally:
+            self._signals.uninstall()
+            if self._background is None or not self._background.is_busy:
+                self._store.unlock()
+                if self._background is not None:
+                    self._background.close()
 
-        thread = threading.Thread(target=run, name="Checkpointer", daemon=False)
-        thread.start()
-        self._thread = thread
+    def __getstate__(self) -> dict[str, Any]:
+        """Return the arguments. Locks, threads and process groups stay in this process."""
+        if self._group is not None:
+            raise TypeError("a Checkpointer with a group cannot be pickled")
+        policy = self._store.policy
+        options = {"keep": policy.keep, "keep_every": policy.keep_every, "best": policy.best}
+        options |= {"interval": self._interval, "signals": self._signals.signals}
+        state = {"_objects": self._objects, "_frozen": self._frozen, "options": options}
+        return state | {"directory": self._store.directory, "_background": bool(self._background)}
 
-    def finish(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
-            self._thread = None
-        if self._errors:
-            raise self._errors.pop()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "options" not in state:  # Version 0.1.0 pickled its attributes.
+            store = vars(state["_store"])
+            options = {"keep": store["_keep"], "best": "min" if store["_sign"] == 1 else "max"}
+            state = {**state, "directory": store["directory"], "options": options, "_frozen": {}}
+        # The objects may not be whole yet, and the ranks may not all be unpickling.
+        Checkpointer.__init__(self, state["directory"], {}, **state["options"])
+        self._objects, self._frozen = state["_objects"], state["_frozen"]
+        self._background = Background() if state["_background"] else None
 
+    def _ranks(self, call: str) -> Ranks:
+        group = self._group
+        if (size := get_world_size(group)) == 1:
+            return Ranks(group=group)
+        device = exchange_device(_objects.first_parameters(self._objects))
+        return Ranks(get_rank(group), size, group, f"Checkpointer.{call}", device)
 
-def _warn_of_unseen(errors: list[BaseException]) -> None:
-    for error in errors:
-        warnings.warn(f"A background save failed and nobody waited for it: {error}", stacklevel=1)
+    @contextmanager
+    def _call(self, name: str) -> Iterator[Ranks]:
+        """Have the objects and the directory to one call, with the trained weights in place."""
+        self.wait()
+        with handlers_postponed(), self._turn:
+            if self._is_in_call:
+                raise RuntimeError(f"Checkpointer.{name} was called inside a save or a restore")
+            try:
+                self._is_in_call = True
+                self.wait()  # A signal's handler may have saved just now.
+                with trained_weights(self._objects.values()):
+                    yield self._ranks(name)
+            finally:
+                self._is_in_call = False
 
+    def _leave_out_frozen(self, contents: dict[str, Any]) -> None:
+        states = contents["objects"]
+        for name, at_first in self._frozen.items():
+            now = _frozen.frozen_digests(self._objects[name], states[name], among=at_first)
+            if same := {key: digest for key, digest in now.items() if digest == at_first[key]}:
+                states[name] = _frozen.without(states[name], same)
+                contents.setdefault("frozen", {})[name] = same
 
-def _verify(directory: Path) -> Manifest:
-    def verify_share() -> Manifest:
-        manifest = Manifest.read(directory)
-        manifest.verify(directory, get_rank(), get_world_size())
-        return manifest
-
-    return gather_results(verify_share)[0]
-
-
-def _load_object(item: Any, state: Any, source: str) -> None:
-    try:
-        if isinstance(item, torch.optim.Optimizer):
-            load_optimizer(item, state)
-        elif isinstance(item, nn.Module):
-            load_state(item, state, strict=True, source=source)
-        else:
-            item.load_state_dict(state)
-    except Exception as error:
-        raise RuntimeError(f"Cannot restore {source}: {type(error).__name__}: {error}") from error
+    def _warn_of_refusal(self, reason: str) -> None:
+        if reason != self._last_refusal:
+            kept = "The last checkpoint that loads safely is not pruned."
+            warnings.warn(f"The new checkpoint holds {reason} {kept}", stacklevel=1)
+            self._last_refusal = reason
 
 
 def _metric(value: Any) -> float | None:

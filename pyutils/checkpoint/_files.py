@@ -3,7 +3,7 @@
 import os
 import shutil
 import warnings
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Collection, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,25 @@ from pyutils._core.atomic import Replacement, atomic_write, errors_naming, make_
 from pyutils._core.paths import StrPath, as_path
 from pyutils._core.ranks import is_main_process
 from pyutils._core.wrappers import unwrap
-from pyutils.checkpoint._loading import load_optimizer, load_state
+from pyutils.checkpoint._loading import load_state
+from pyutils.checkpoint._optimizers import load_optimizer
 from pyutils.checkpoint._serialization import (
     load,
     save_atomically,
     unmasked_write_errors,
     warn_if_refused,
 )
+from pyutils.checkpoint._stray_shards import holds_shards, refuse_foreign_shards
 
 
 def save_on_master(*args: Any, **kwargs: Any) -> None:
     """Call ``torch.save`` on rank 0 only, with no barrier. A write to a path is atomic."""
+    # Every rank looks, so that none is left waiting for one that has raised.
+    if holds_shards(args[0] if args else kwargs.get("obj")):
+        raise ValueError(
+            "save_on_master would write only rank 0's shards of these sharded tensors. Save them "
+            "with a Checkpointer, or gather each with full_tensor() on every rank first."
+        )
     if is_main_process():
         _save_to_path_or_file(*args, **kwargs)
 
@@ -48,9 +56,28 @@ def restart_from_checkpoint(
     non-strictly where it can. The keys of ``run_variables`` are overwritten with saved values.
     """
     path = as_path(ckp_path, "ckp_path")
-    if not path.is_file():
+    # An empty option means "do not resume", also once argparse has made a path of it.
+    if ckp_path in ("", Path("")):
         return
-    checkpoint = load_dict(path)
+    if not path.exists():
+        if links := [p for p in (path, *path.parents) if p.is_symlink() and not p.exists()]:
+            message = f"Not resuming: {links[0]} links to {os.readlink(links[0])}, which is missing"
+            warnings.warn(message, stacklevel=2)
+        return
+    if path.is_dir():
+        raise IsADirectoryError(
+            f"{path} is a folder, and ckp_path must be a file. A Checkpointer's folder is loaded "
+            "by its restore method."
+        )
+    wanted = [key for key, target in kwargs.items() if target is not None] + [
+        *(run_variables or ())
+    ]
+    checkpoint = load_dict(path, wanted)
+    if wanted and checkpoint.keys().isdisjoint(wanted):
+        found = list(checkpoint)
+        more = f" and {len(found) - 20} more" if len(found) > 20 else ""
+        message = f"Nothing is resumed: {path} has none of {wanted}, only {found[:20]}{more}"
+        warnings.warn(message, stacklevel=2)
     print(f"Resuming from {path}")
     for key, target in kwargs.items():
         if target is None:
@@ -99,6 +126,12 @@ def save_checkpoint(
         "global_step": global_step,
         "args": _settings(args),
     }
+    if holds_shards(checkpoint):
+        warnings.warn(
+            "save_checkpoint writes only this rank's shards of sharded tensors, so each rank needs "
+            "a path of its own. A Checkpointer saves all of them, for any number of ranks.",
+            stacklevel=2,
+        )
     make_directories(directory)
     save_atomically(checkpoint, directory / fn)
     if is_best:
@@ -144,10 +177,12 @@ def load_checkpoint(
     return checkpoint["epoch"], checkpoint.get("global_step", -1)
 
 
-def load_dict(path: Path) -> Mapping[str, Any]:
+def load_dict(path: Path, used: Collection[str] | None = None) -> Mapping[str, Any]:
+    """Load a file that holds a dict. Its entries ``used``, by default all, must be this rank's."""
     checkpoint = load(path)
     if not isinstance(checkpoint, Mapping):
         raise ValueError(f"{path} must hold a dict, but holds a {type(checkpoint).__name__}")
+    refuse_foreign_shards(checkpoint if used is None else [*map(checkpoint.get, used)], path)
     return checkpoint
 
 

@@ -24,11 +24,11 @@ def interpolate_optimizer(optimizer: torch.optim.Optimizer, visible: bool = Fals
         for group in optimizer.param_groups
         for param in group["params"]
         for key, value in optimizer.state.get(param, {}).items()
-        if key in _MOMENTS and isinstance(value, torch.Tensor) and not value.is_sparse
+        if is_moment(key, value)
     ]
     for param, state, key in moments:
         old, new = tuple(state[key].shape), tuple(param.shape)
-        if len(old) != len(new) or (len(new) > 1 and old[-1] != new[-1]):
+        if not can_resize(old, new):
             raise ValueError(
                 f"cannot resize the optimizer's {key} from {old} to {new}: "
                 "the number of dimensions and the size of the last must stay the same"
@@ -41,6 +41,14 @@ def interpolate_optimizer(optimizer: torch.optim.Optimizer, visible: bool = Fals
             # Fused optimizers pair elements by their place in memory.
             resized = torch.empty_like(param, dtype=moment.dtype)
             state[key] = resized.copy_(_resize(moment, param.shape))
+
+
+def is_moment(key: Any, value: Any) -> bool:
+    return key in _MOMENTS and isinstance(value, torch.Tensor) and not value.is_sparse
+
+
+def can_resize(old: tuple[int, ...], new: tuple[int, ...]) -> bool:
+    return len(old) == len(new) and (len(new) <= 1 or old[-1] == new[-1])
 
 
 def _resize(moment: torch.Tensor, shape: torch.Size) -> torch.Tensor:

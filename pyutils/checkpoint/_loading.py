@@ -1,4 +1,4 @@
-"""Putting saved state into models and optimizers."""
+"""Putting saved state into models, whichever wrappers it was saved through."""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from pyutils._core.torch_compat import LAYER_VERSIONS
 from pyutils._core.wrappers import match_names, strip_prefixes
-
-_OPTIMIZER_STATE = ("state", "param_groups")
 
 
 def rename_for(model: nn.Module, state: Mapping[str, Any]) -> OrderedDict[str, Any]:
@@ -18,14 +17,12 @@ def rename_for(model: nn.Module, state: Mapping[str, Any]) -> OrderedDict[str, A
     wanted = model.state_dict()
     new_names = {saved: name for name, saved in match_names(state, wanted).items()}
     renamed = OrderedDict((new_names.get(name, name), value) for name, value in state.items())
-    if hasattr(state, "_metadata"):
+    if (saved := getattr(state, LAYER_VERSIONS, None)) is not None:
         # Layers look up the version of their saved state by their path. Wrappers come first in
         # it, so the layer inside overwrites them.
-        versions = {_bare_path(path): entry for path, entry in state._metadata.items()}
-        renamed._metadata = {  # type: ignore[attr-defined]
-            path: versions.get(_bare_path(path), {})
-            for path in getattr(wanted, "_metadata", state._metadata)
-        }
+        bare = {_bare_path(path): entry for path, entry in saved.items()}
+        paths = getattr(wanted, LAYER_VERSIONS, saved)
+        setattr(renamed, LAYER_VERSIONS, {path: bare.get(_bare_path(path), {}) for path in paths})
     return renamed
 
 
@@ -61,29 +58,3 @@ def _nothing_matched(state: Mapping[str, Any], model: nn.Module, result: Any) ->
     # Load hooks may have taken weights under other names, so the result has the last word.
     unexpected = getattr(result, "unexpected_keys", ())
     return len(unexpected) >= len(state) and state.keys().isdisjoint(model.state_dict())
-
-
-def load_optimizer(optimizer: Any, state: Any) -> None:
-    """Load an optimizer's state, or raise and leave the optimizer as it was.
-
-    Shapes are not compared, because `interpolate_optimizer` may be about to mend them.
-    """
-    groups = optimizer.param_groups
-    before = {key: value for key, value in vars(optimizer).items() if key in _OPTIMIZER_STATE}
-    try:
-        optimizer.load_state_dict(state)
-        # torch accepts the state of another algorithm, and fails only at the next step.
-        lost = {
-            name
-            for old, new in zip(groups, optimizer.param_groups, strict=False)
-            for name, default in getattr(optimizer, "defaults", {}).items()
-            if name in old and name not in new and not isinstance(default, (bool, type(None)))
-        }
-        if lost:
-            raise ValueError(
-                f"the saved state has no {', '.join(sorted(lost))}, so it is not from a "
-                f"{type(optimizer).__name__}"
-            )
-    except Exception:
-        vars(optimizer).update(before)
-        raise

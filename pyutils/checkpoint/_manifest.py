@@ -1,6 +1,5 @@
 """A checkpoint's table of contents, and the checksums in it. See docs/checkpoint-format.md."""
 
-import errno
 import json
 import os
 import zlib
@@ -129,14 +128,12 @@ class _ChecksumWriter:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[BinaryIO]:
-    """Open a file. Its loss counts as damage; trouble such as a lack of permission does not."""
+    """Open a file. Its loss counts as damage. A read error may pass, and stays an `OSError`."""
     try:
         with errors_naming(path), open(path, "rb") as file:
             yield file
-    except OSError as error:
-        if error.errno in (errno.ENOENT, errno.EIO):
-            raise DamagedCheckpointError(f"{path} cannot be read: {error.strerror}") from error
-        raise
+    except FileNotFoundError as error:
+        raise DamagedCheckpointError(f"{path} cannot be read: {error.strerror}") from error
 
 
 def _crc32_of(fields: dict[str, Any]) -> int:

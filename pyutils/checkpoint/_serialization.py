@@ -10,7 +10,7 @@ import sys
 import threading
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, BinaryIO
@@ -21,6 +21,7 @@ import torch
 from pyutils._core.atomic import Replacement, atomic_write, errors_naming, make_directories
 from pyutils._core.memory import is_oom_error
 from pyutils._core.paths import StrPath, as_path
+from pyutils.checkpoint._stray_shards import refuse_foreign_shards
 
 READ_SIZE = 1 << 20
 
@@ -105,13 +106,17 @@ def safe_torch_load(path: StrPath) -> Any:
     Raises:
         DamagedCheckpointError: The file fails its checksums, is cut short, or is something else.
         pickle.UnpicklingError: It holds a class that is not allowed.
+        ValueError: It holds another rank's shard of a DTensor.
     """
-    return load(as_path(path, "path"))
+    file = as_path(path, "path")
+    contents = load(file)
+    refuse_foreign_shards(contents, file)
+    return contents
 
 
-def load(path: StrPath, *, check_crcs: bool = True) -> Any:
+def load(path: StrPath, *, check_crcs: bool = True, mmap: bool = False) -> Any:
     """Do the work of `safe_torch_load`. Errors name the file."""
-    with errors_naming(path), open(path, "rb") as file:
+    with _open_to_read(path) as file:
         head = file.read(64)
         for pattern, kind in _OTHER_FILES.items():
             if re.match(pattern, head) and not _is_safetensors(head):
@@ -125,11 +130,40 @@ def load(path: StrPath, *, check_crcs: bool = True) -> Any:
             file.seek(0)
             # `weights_only` is left to default to True, so that torch's override variable works.
             with _wider_allow_list():
-                return torch.load(file, map_location="cpu", mmap=False)
+                return torch.load(path if mmap else file, map_location="cpu", mmap=mmap)
         except Exception as error:
             if not _is_the_files_fault(error):
                 raise
             raise _explain(path, error, is_zip) from error
+
+
+@contextmanager
+def _open_to_read(path: StrPath) -> Iterator[Any]:
+    """Open a file, and raise what stopped a read, which torch and zipfile report as damage."""
+    with errors_naming(path), open(path, "rb") as file:
+        reader = _Reader(file)
+        try:
+            yield reader
+        except Exception:
+            if reader.errors:
+                raise reader.errors[0] from None
+            raise
+
+
+class _Reader:
+    def __init__(self, file: Any) -> None:
+        self.errors: list[BaseException] = []
+        self.seek, self.tell, self.seekable = file.seek, file.tell, file.seekable
+        for name in ("read", "readinto", "readline"):
+            setattr(self, name, functools.partial(self._watch, getattr(file, name), self.errors))
+
+    @staticmethod
+    def _watch(read: Callable[..., Any], errors: list[BaseException], *args: Any) -> Any:
+        try:
+            return read(*args)
+        except (OSError, KeyboardInterrupt, SystemExit) as error:
+            errors.append(error)
+            raise
 
 
 def _is_safetensors(head: bytes) -> bool:
@@ -139,15 +173,19 @@ def _is_safetensors(head: bytes) -> bool:
 
 def warn_if_refused(path: StrPath, stacklevel: int) -> None:
     """Say at saving time, rather than after a crash, that `load` will refuse a file."""
-    try:
-        with _wider_allow_list():
-            names = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-    except pickle.UnpicklingError as error:
-        message = f"Safe loading will refuse the new checkpoint: {error}"
-        warnings.warn(message, stacklevel=stacklevel + 1)
-    else:
-        if names:
-            warnings.warn(f"The new checkpoint holds {_advice(names)}", stacklevel=stacklevel + 1)
+    if reason := why_refused(path):
+        warnings.warn(f"The new checkpoint holds {reason}", stacklevel=stacklevel + 1)
+
+
+def why_refused(path: StrPath) -> str | None:
+    """Return why `load` would refuse a file that ``torch.save`` wrote, or None if it would not."""
+    with _open_to_read(path) as file:
+        try:
+            unusual = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+        except pickle.UnpicklingError as error:
+            return f"something that safe loading refuses ({error})."
+    names = sorted(set(unusual) - {name for _, name in _plain_data_types()})
+    return _advice(names) if names else None
 
 
 def _check_zip(file: BinaryIO) -> None:

@@ -1,7 +1,11 @@
 """DTensors, which go through ``torch.distributed.checkpoint``. Slow to import: do so on use."""
 
+import copyreg
+import dataclasses
+import enum
 import os
 import pickle
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,18 +18,19 @@ import torch.distributed.tensor as dtensor
 from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
+from pyutils._core.atomic import errors_naming, move_file
 from pyutils._core.nested import KeyPath, leaves_by_path
-from pyutils._core.ranks import get_world_size
+from pyutils._core.ranks import Group
 from pyutils._core.wrappers import strip_prefixes
 from pyutils.checkpoint._manifest import Checksums, create_file
 
 
-def storage_keys(tensors: Mapping[KeyPath, DTensor]) -> dict[str, KeyPath]:
+def storage_keys(tensors: Mapping[KeyPath, DTensor], world_size: int) -> dict[str, KeyPath]:
     """Give each tensor a name that is the same on the ranks which share it, and on no other."""
     keys: dict[str, KeyPath] = {}
     for path, tensor in tensors.items():
         key = ".".join(map(str, path))
-        if tensor.device_mesh.size() < get_world_size():
+        if tensor.device_mesh.size() < world_size:
             # Two pipeline stages both have an "optim.state.0.exp_avg".
             key += f"@{int(tensor.device_mesh.mesh.min())}"
         while key in keys:
@@ -34,13 +39,14 @@ def storage_keys(tensors: Mapping[KeyPath, DTensor]) -> dict[str, KeyPath]:
     return keys
 
 
-def write_shards(
-    tensors: dict[str, DTensor], directory: Path, group: torch.distributed.ProcessGroup | None
-) -> Checksums:
+def write_shards(tensors: dict[str, DTensor], directory: Path, group: Group) -> Checksums:
     """Write the tensors together with all other ranks, and return this rank's files."""
     files = _ChecksummedFiles()
     # Its own syncing comes before it has flushed its buffers, so `create_file` does that instead.
     writer = _Writer(directory, sync_files=False)
+    if all(tensor.device.type == "cpu" for tensor in tensors.values()):
+        # Copying ahead uses the current GPU's stream, and in a new thread that GPU is number 0.
+        writer.per_thread_copy_ahead = 0
     writer.fs = files
     planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
     with _first_failure():
@@ -130,7 +136,7 @@ class _ChecksummedFiles(FileSystem):
         return create_file(Path(path), self.checksums)
 
     def rename(self, path: str | os.PathLike, new_path: str | os.PathLike) -> None:
-        super().rename(path, new_path)
+        move_file(Path(path), Path(new_path))
         self.checksums[Path(new_path).name] = self.checksums.pop(Path(path).name)
 
 
@@ -143,31 +149,43 @@ class _SafeReader(dcp.FileSystemReader):
     """torch's own reader gives the metadata to ``pickle.load``, which runs whatever it holds."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        with open(Path(self.path, ".metadata"), "rb") as file:
-            try:
-                return _MetadataUnpickler(file).load()
-            except pickle.UnpicklingError as error:
-                raise pickle.UnpicklingError(f"Cannot load {file.name}: {error}") from None
+        path = Path(self.path, ".metadata")
+        try:
+            return _read_metadata(path)
+        except pickle.UnpicklingError as error:
+            raise pickle.UnpicklingError(f"Cannot load {path}: it holds {error}") from None
+
+
+def why_metadata_is_refused(path: Path) -> str | None:
+    """Return why `read_shards` would refuse the metadata, to which a later torch may add."""
+    try:
+        _read_metadata(path)
+    except pickle.UnpicklingError as error:
+        return f"{error}. Upgrade torch-pyutils for this version of torch."
+    return None
+
+
+def _read_metadata(path: Path) -> dcp.Metadata:
+    with errors_naming(path), open(path, "rb") as file:
+        return _MetadataUnpickler(file).load()
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    _PLAIN_DATA = frozenset(
-        {
-            ("torch", "Size"),
-            ("torch.serialization", "_get_layout"),
-            ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-            *(
-                ("torch.distributed.checkpoint.metadata", name)
-                for name in (
-                    *("ChunkStorageMetadata", "Metadata", "MetadataIndex"),
-                    *("TensorProperties", "TensorStorageMetadata", "_MEM_FORMAT_ENCODING"),
-                )
-            ),
-        }
-    )
+    """Takes sizes, dtypes, layouts, and the dataclasses and enums that describe the files."""
+
+    _MODULES = (dcp.Metadata.__module__, FileSystem.__module__)
 
     def find_class(self, module: str, name: str) -> Any:
-        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if is_dtype or (module, name) in self._PLAIN_DATA:
-            return super().find_class(module, name)
-        raise pickle.UnpicklingError(f"it holds {module}.{name}, which safe loading refuses")
+        found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+        is_record = isinstance(found, type) and (
+            dataclasses.is_dataclass(found) or issubclass(found, enum.Enum)
+        )
+        make_layout = copyreg.dispatch_table[torch.layout](torch.strided)[0]
+        if (
+            (is_record and found.__module__ in self._MODULES)
+            or isinstance(found, torch.dtype)
+            or found is torch.Size
+            or found is make_layout
+        ):
+            return found
+        raise pickle.UnpicklingError(f"{module}.{name}, which safe loading refuses")

@@ -1,124 +1,137 @@
-"""The directory of a `Checkpointer`: which checkpoints exist, and how they come and go.
+"""How checkpoints come into a directory and leave it.
 
 A checkpoint has its final name only while it is whole. It is built under another name, and is
-renamed again before any file in it is deleted.
+renamed again before any file in it is deleted. Where directories cannot be renamed, a marker file
+stands beside it in the meantime, and it is whole exactly while it has a manifest.
 """
 
 import errno
 import os
 import re
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
 
-from pyutils._core.atomic import make_directories, sync_directory
-from pyutils.checkpoint._manifest import Manifest, NewerFormatError
+from pyutils._core.atomic import make_directories, move_file, sync_directory, try_rename
+from pyutils.checkpoint._catalog import UNFINISHED, Entry, list_directory
+from pyutils.checkpoint._lock import DirectoryLock, lock_directory
+from pyutils.checkpoint._manifest import MANIFEST, Manifest, NewerFormatError
+from pyutils.checkpoint._pruning import Policy
 from pyutils.checkpoint._serialization import DamagedCheckpointError
 
-_OUR_DIRECTORY = re.compile(r"save-([0-9]+)-step-([0-9]+)(\.partial|\.removed)?")
+_PARTIAL, _REMOVED = ".partial", ".removed"
 _OUR_FILE = re.compile(r"manifest\.json|rank-[0-9]+\.pt|\.metadata(\.tmp)?|__[0-9]+_0\.distcp")
 
 
-class _Entry(NamedTuple):
-    # Age goes by `serial`, because steps go back when a run resumes from an earlier checkpoint.
-    serial: int
-    step: int
-    name: str
-    finished: bool
-
-
 class Store:
-    def __init__(self, directory: Path, keep: int | None, best: Literal["min", "max"]) -> None:
-        self.directory = directory
-        self._keep = keep
-        self._sign = 1 if best == "min" else -1
+    """Only rank 0 calls its methods."""
 
-    def candidates(self, which: int | str | None) -> list[str]:
-        """Return the checkpoints to try for the newest, the best or a step, in order."""
-        entries = [entry for entry in self._entries() if entry.finished]
-        if which is None:
-            return [entry.name for entry in entries]
-        if which == "best":
-            metrics, unreadable = {}, []
-            for entry in entries:
-                try:
-                    metrics[entry] = Manifest.read(self.directory / entry.name).metric
-                except DamagedCheckpointError:
-                    unreadable.append(entry)  # It may have been the best, so it must be reported.
-            found = unreadable + self._best_first(metrics)
-        else:
-            found = [entry for entry in entries if entry.step == which]
-        if not found:
-            wanted = "that was saved with a metric" if which == "best" else f"of step {which}"
-            steps = sorted({entry.step for entry in entries})
-            raise FileNotFoundError(
-                f"{self.directory} has no checkpoint {wanted}; its steps are {steps}"
-            )
-        return [entry.name for entry in found]
+    def __init__(self, directory: Path, policy: Policy) -> None:
+        self.directory = directory
+        self.policy = policy
+        self._lock: DirectoryLock | None = None
+        self._can_rename = True
+        self._new: Entry  # What `begin` last started.
 
     def begin(self, step: int) -> str:
         """Clear away leftovers, and return the name of an empty directory to write into."""
         make_directories(self.directory)
-        entries = self._entries()
-        for entry in entries:
-            if not entry.finished:
-                self.discard(entry.name)
-        serial = entries[0].serial + 1 if entries else 1
-        name = f"save-{serial:06}-step-{step}.partial"
-        os.mkdir(self.directory / name)
-        return name
+        with self._turn() as lock:
+            lock.in_progress.pop(self, None)
+            finished, leftovers = list_directory(self.directory)
+            self._clear(leftovers, lock)
+            serial = max((entry.serial for entry in finished[:1] + leftovers), default=0) + 1
+            self._new = Entry(serial, step, f"save-{serial:06}-step-{step}")
+            lock.in_progress[self] = self._new.name
+            path = self.directory / self._new.name
+            if self._can_rename:
+                path = path.with_suffix(_PARTIAL)
+            else:
+                _mark_unfinished(path)
+            os.mkdir(path)
+            return path.name
 
-    def commit(self, name: str, manifest: Manifest) -> None:
+    def commit(self, name: str, manifest: Manifest, loads_safely: bool) -> None:
         """Turn a directory whose files are synced into a finished checkpoint."""
-        path = self.directory / name
+        path, final = self.directory / name, self.directory / self._new.name
+        if path == final:  # The manifest is then the commit.
+            sync_directory(path)
         manifest.write(path)
         sync_directory(path)
-        os.rename(path, path.with_suffix(""))
-        sync_directory(self.directory)
+        with self._turn() as lock:
+            if path != final and not try_rename(path, final):
+                self._can_rename = False
+                _move_file_by_file(path, final, manifest)
+            sync_directory(self.directory)
+            lock.in_progress.pop(self, None)
+            self.policy.note_save(self._new, manifest.metric, loads_safely)
+        if not self._can_rename:
+            self.clean_up()
 
-    def discard(self, name: str) -> None:
-        """Delete an unfinished directory. What cannot go now is tried again at the next save."""
-        with suppress(OSError):
-            _delete(self.directory / name)
+    def clean_up(self) -> None:
+        """Delete what is unfinished. What cannot go now is tried again at the next save."""
+        if (lock := self._lock) is not None and lock.is_held:
+            with lock.turn, suppress(OSError):
+                lock.in_progress.pop(self, None)
+                self._clear(list_directory(self.directory).leftovers, lock)
 
-    def prune(self, damaged: Collection[str]) -> None:
-        """Remove all but the best and the newest. Damaged checkpoints fill no place."""
-        metrics = {}
-        for entry in self._entries():
-            if entry.finished and not (self.directory / entry.name).is_symlink():
-                # Without a manifest that this version can read, it is not ours to judge.
-                with suppress(DamagedCheckpointError, NewerFormatError):
-                    metrics[entry] = Manifest.read(self.directory / entry.name).metric
-        sound = {entry: metric for entry, metric in metrics.items() if entry.name not in damaged}
-        newest_of_step: dict[int, _Entry] = {}
-        for entry in sound:
-            newest_of_step.setdefault(entry.step, entry)
-        kept = list(newest_of_step.values())[: self._keep] + self._best_first(sound)[:1]
-        for entry in reversed(metrics):
-            if entry not in kept:
-                removed = self.directory / f"{entry.name}.removed"
-                os.rename(self.directory / entry.name, removed)
-                sync_directory(self.directory)
-                _delete(removed)
+    def prune(self) -> None:
+        with self._turn():
+            entries = list_directory(self.directory).finished
+            for entry in reversed(self.policy.unwanted(self.directory, entries)):
+                path = self.directory / entry.name
+                self.policy.forget(entry)
+                if self._can_rename and try_rename(path, path.with_suffix(_REMOVED)):
+                    sync_directory(self.directory)
+                    _delete(path.with_suffix(_REMOVED))
+                else:
+                    _mark_unfinished(path)
+                    os.unlink(path / MANIFEST)
+                    _delete(path)
+                    _unmark(path)
 
-    def _entries(self) -> list[_Entry]:
-        """Return our subdirectories, newest first."""
-        try:
-            names = os.listdir(self.directory)
-        except FileNotFoundError:
-            return []
-        entries = [
-            _Entry(int(match[1]), int(match[2]), match[0], finished=match[3] is None)
-            for match in map(_OUR_DIRECTORY.fullmatch, names)
-            if match
-        ]
-        return sorted(entries, reverse=True)
+    def unlock(self) -> None:
+        self._lock = None
 
-    def _best_first(self, metrics: dict[_Entry, float | None]) -> list[_Entry]:
-        """Rank the checkpoints that have a metric. The earlier one wins a tie."""
-        scores = [(self._sign * m, entry) for entry, m in metrics.items() if m is not None]
-        return [entry for _, entry in sorted(scores)]
+    @contextmanager
+    def _turn(self) -> Iterator[DirectoryLock]:
+        self._lock = lock_directory(self.directory)
+        with self._lock.turn:
+            yield self._lock
+
+    def _clear(self, leftovers: list[Entry], lock: DirectoryLock) -> None:
+        # By name, so that a marker comes after its directory.
+        for path in sorted(self.directory / entry.name for entry in leftovers):
+            if path.stem not in lock.in_progress.values():
+                with suppress(OSError):
+                    if path.suffix == UNFINISHED:
+                        _unmark(path.with_suffix(""))
+                    else:
+                        _delete(path)
+
+
+def _move_file_by_file(source: Path, target: Path, manifest: Manifest) -> None:
+    _mark_unfinished(target)
+    os.mkdir(target)
+    for name in manifest.files:
+        move_file(source / name, target / name)
+    sync_directory(target)
+    manifest.write(target)
+    sync_directory(target)
+
+
+def _mark_unfinished(path: Path) -> None:
+    with suppress(FileExistsError):
+        open(path.with_suffix(UNFINISHED), "xb").close()
+    sync_directory(path.parent)
+
+
+def _unmark(path: Path) -> None:
+    """Remove the marker, unless what it marks would then look like a damaged checkpoint."""
+    with suppress(DamagedCheckpointError, NewerFormatError):
+        if path.name in os.listdir(path.parent):
+            Manifest.read(path)
+        os.unlink(path.with_suffix(UNFINISHED))
 
 
 def _delete(directory: Path) -> None:
@@ -130,5 +143,6 @@ def _delete(directory: Path) -> None:
     try:
         os.rmdir(directory)
     except OSError as error:
-        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+        # A bucket drops a directory with its last file.
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
             raise
