@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from pyutils._core.sharding import is_sharded
+
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
@@ -16,6 +18,8 @@ def as_numpy(obj: Any) -> Any:
     float32. Strings and bytes are leaves.
     """
     if isinstance(obj, torch.Tensor):
+        if type(obj) is not torch.Tensor and is_sharded(obj):
+            raise TypeError("as_numpy cannot join a DTensor: call its full_tensor() on every rank")
         tensor = obj.detach().to_dense()
         if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
             tensor = tensor.float()

@@ -5,11 +5,41 @@ from typing import Any
 import torch.distributed
 
 from pyutils._core.ranks import get_rank, get_world_size, is_enabled, is_main_process
-from pyutils.dist._batch_sizes import get_effective_batch_size, get_effective_num_gpus, get_num_train_optimization_steps
-from pyutils.dist._launch import find_free_port, init_distributed_mode
-from pyutils.dist._reductions import dist_all_gather_dict_avg, gather_score, reduce_dict
+from pyutils.dist._batch_sizes import (
+    get_effective_batch_size,
+    get_effective_num_gpus,
+    get_num_train_optimization_steps,
+)
+from pyutils.dist._launch import (
+    find_free_port,
+    init_distributed_mode,
+    is_dist_avail_and_initialized,
+    setup_for_distributed,
+)
+from pyutils.dist._reductions import (
+    all_reduce_mean,
+    dist_all_gather_dict_avg,
+    gather_score,
+    reduce_dict,
+)
 
-__all__ = ["get_effective_batch_size", "get_effective_num_gpus", "get_num_train_optimization_steps", "find_free_port", "dist_all_gather_dict_avg", "gather_score", "reduce_dict","get_rank", "get_world_size", "init_distributed_mode", "is_enabled", "is_main_process"]
+__all__ = [
+    "all_reduce_mean",
+    "dist_all_gather_dict_avg",
+    "find_free_port",
+    "gather_score",
+    "get_effective_batch_size",
+    "get_effective_num_gpus",
+    "get_num_train_optimization_steps",
+    "get_rank",
+    "get_world_size",
+    "init_distributed_mode",
+    "is_dist_avail_and_initialized",
+    "is_enabled",
+    "is_main_process",
+    "reduce_dict",
+    "setup_for_distributed",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
-"""Starting a process group under torchrun, under srun or alone."""
+"""Starting a process group under torchrun, mpirun or srun, or alone."""
 
 import builtins
+import contextlib
 import functools
 import os
 import re
@@ -22,6 +23,25 @@ def find_free_port() -> int:
         return probe.getsockname()[1]
 
 
+def is_dist_avail_and_initialized() -> bool:
+    """Return whether a process group is running."""
+    return is_enabled()
+
+
+def setup_for_distributed(is_master: bool) -> None:
+    """Make ``print`` silent unless ``is_master``, or unless it is given ``force=True``."""
+    original = getattr(builtins.print, "_pyutils_original", builtins.print)
+
+    # numba and pickle look `print` up by its module and name, which `wraps` preserves.
+    @functools.wraps(original)
+    def rank_print(*args: Any, force: bool = False, **kwargs: Any) -> None:
+        if force or is_master:
+            original(*args, **kwargs)
+
+    rank_print._pyutils_original = original  # type: ignore[attr-defined]
+    builtins.print = rank_print
+
+
 def init_distributed_mode(
     dist_backend: Any = "nccl", dist_url: str = "env://", *, quiet_ranks: bool = True
 ) -> tuple[int, int, int]:
@@ -31,7 +51,8 @@ def init_distributed_mode(
 
     Args:
         dist_backend: A backend's name, where ``"nccl"`` means gloo if there is no GPU. Or a config
-            object, which is given the attributes ``gpu``, ``rank`` and ``world_size``.
+            object, which is given the attributes ``gpu``, ``rank``, ``world_size`` and
+            ``distributed``. The last is True under a launcher, and else False unless it was set.
         dist_url: Where the ranks meet, as in ``init_process_group``.
         quiet_ranks: Make ``print`` silent on ranks other than 0, unless given ``force=True``.
     """
@@ -42,7 +63,8 @@ def init_distributed_mode(
             raise TypeError(f"dist_backend must be a name or a config object, got {config!r}")
         dist_backend = getattr(config, "dist_backend", None) or "nccl"
 
-    rank, world_size, gpu = _read_environment()
+    place = _read_environment()
+    rank, world_size, gpu = place or (0, 1, _variable("LOCAL_RANK"))
     if is_enabled():
         rank, world_size = get_rank(), get_world_size()
     if gpu is None:
@@ -59,22 +81,36 @@ def init_distributed_mode(
         _start_group(dist_backend, dist_url, rank, world_size)
         torch.distributed.barrier(device_ids=[gpu] if dist_backend.lower() == "nccl" else None)
     if quiet_ranks:
-        _replace_print(silent=rank != 0)
+        setup_for_distributed(rank == 0)
     if config is not None:
         config.gpu, config.rank, config.world_size = gpu, rank, world_size
+        launched = place is not None or world_size > 1
+        if hasattr(config, "distributed"):
+            if launched:
+                config.distributed = True
+        else:
+            with contextlib.suppress(AttributeError, ValueError):  # Its fields may be fixed.
+                config.distributed = launched
     return gpu, rank, world_size
 
 
-def _read_environment() -> tuple[int, int, int | None]:
-    """Return the rank, the world size and, if the launcher gives it, the local rank."""
+def _read_environment() -> tuple[int, int, int | None] | None:
+    """Return the launcher's rank, world size and perhaps local rank, or None with no launcher."""
+    if "OMPI_COMM_WORLD_RANK" in os.environ and None in map(_variable, ("RANK", "WORLD_SIZE")):
+        # Libraries such as DeepSpeed look for torchrun's names.
+        for name, suffix in ("RANK", "RANK"), ("WORLD_SIZE", "SIZE"), ("LOCAL_RANK", "LOCAL_RANK"):
+            if (value := _variable(f"OMPI_COMM_WORLD_{suffix}")) is not None:
+                os.environ[name] = str(value)
     rank, world_size = _variable("RANK"), _variable("WORLD_SIZE")
     local_rank = _variable("LOCAL_RANK")
     if (rank is None or world_size is None) and _under_srun():
         rank = _variable("SLURM_PROCID")
         world_size = _variable("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
         local_rank = _variable("SLURM_LOCALID")
-    if not rank and world_size in (None, 1):
-        return 0, 1, local_rank
+        if rank == 0 and world_size is None:
+            world_size = 1
+    if (rank, world_size) in ((None, None), (None, 1), (0, None)):
+        return None
     if rank is None or world_size is None or not 0 <= rank < world_size:
         raise ValueError(
             f"the environment gives rank {rank} and world size {world_size}; "
@@ -97,7 +133,14 @@ def _variable(*names: str) -> int | None:
 def _under_srun() -> bool:
     # An sbatch script is itself "task 0 of N", but nothing starts the others until srun does.
     in_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
-    return "SLURM_PROCID" in os.environ and not in_script
+    # So is the shell of `srun --pty`. An srun typed into it passes the port on to its tasks, which
+    # differ from the shell's own children in their rank or in being the task's process.
+    in_shell = (
+        "SLURM_PTY_PORT" in os.environ
+        and not _variable("SLURM_PROCID")
+        and _variable("SLURM_TASK_PID") != os.getpid()
+    )
+    return "SLURM_PROCID" in os.environ and not (in_script or in_shell)
 
 
 def _start_group(backend: str, url: str, rank: int, world_size: int) -> None:
@@ -123,16 +166,3 @@ def _slurm_meeting_point() -> dict[str, str]:
         # Task 0 runs on the first node: "gpu[03-05,09],big1" gives "gpu03".
         point["MASTER_ADDR"] = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
     return point
-
-
-def _replace_print(silent: bool) -> None:
-    original = getattr(builtins.print, "_pyutils_original", builtins.print)
-
-    # numba and pickle look `print` up by its module and name, which `wraps` preserves.
-    @functools.wraps(original)
-    def rank_print(*args: Any, force: bool = False, **kwargs: Any) -> None:
-        if force or not silent:
-            original(*args, **kwargs)
-
-    rank_print._pyutils_original = original  # type: ignore[attr-defined]
-    builtins.print = rank_print

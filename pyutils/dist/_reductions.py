@@ -1,6 +1,7 @@
 """Sums and means of metrics over ranks.
 
 Every rank gathers all the values and adds them in rank order, so all get the same bits.
+A DTensor counts as its whole value on every rank.
 """
 
 import functools
@@ -13,9 +14,16 @@ import torch
 
 from pyutils._core.conversion import as_numpy
 from pyutils._core.ordering import sorted_keys
+from pyutils._core.ranks import (
+    Group,
+    exchange_device,
+    gather_results,
+    get_rank,
+    get_world_size,
+    is_enabled,
+)
+from pyutils._core.sharding import is_sharded, whole
 from pyutils._core.types import FloatOrTensor
-from pyutils._core.ranks import gather_results
-from pyutils._core.ranks import get_rank, get_world_size, is_enabled
 
 
 class _Share(NamedTuple):
@@ -26,15 +34,30 @@ class _Share(NamedTuple):
     device_type: str | None
 
 
-def reduce_dict(input_dict: Mapping[Any, Any], average: bool = True) -> Mapping[Any, Any]:
+def all_reduce_mean(x: FloatOrTensor, *, group: Group = None) -> FloatOrTensor:
+    """Return the mean of ``x`` over ranks as a Python float. One process gets ``x`` itself."""
+    if get_world_size(group) == 1:
+        return x
+    x = whole(x)
+    values = gather_results(
+        lambda: _as_float("x", x), group, call="all_reduce_mean", device=exchange_device([x])
+    )
+    return sum(values) / len(values)
+
+
+def reduce_dict(
+    input_dict: Mapping[Any, Any], average: bool = True, *, group: Group = None
+) -> Mapping[Any, Any]:
     """Average or sum each value over ranks, into a dict of tensors with sorted keys.
 
     One process gets ``input_dict`` itself. Unequal keys or shapes raise on every rank.
     """
-    world_size = get_world_size()
+    world_size = get_world_size(group)
     if world_size == 1:
         return input_dict
-    shares = _gather_shares(lambda: _pack("input_dict", input_dict))
+    shares = _gather_shares(
+        "reduce_dict", input_dict, functools.partial(_pack, "input_dict"), group
+    )
     reduced = {}
     for key in sorted_keys(shares):
         if missing := [rank for rank in range(world_size) if rank not in shares[key]]:
@@ -45,7 +68,11 @@ def reduce_dict(input_dict: Mapping[Any, Any], average: bool = True) -> Mapping[
 
 
 def dist_all_gather_dict_avg(
-    dict_obj: Mapping[Any, Any], world_size: int | None = None, rank: int | None = None
+    dict_obj: Mapping[Any, Any],
+    world_size: int | None = None,
+    rank: int | None = None,
+    *,
+    group: Group = None,
 ) -> dict[Any, Any]:
     """Average each key over the ranks that have it. Tensors stay tensors, and numbers numbers.
 
@@ -54,16 +81,16 @@ def dist_all_gather_dict_avg(
     if not is_enabled():
         return dict(dict_obj)
 
-    def pack() -> dict[Any, _Share]:
-        if world_size not in (None, get_world_size()) or rank not in (None, get_rank()):
+    def pack(values: Mapping[Any, Any]) -> dict[Any, _Share]:
+        if world_size not in (None, get_world_size(group)) or rank not in (None, get_rank(group)):
             raise ValueError(
                 f"got rank={rank} and world_size={world_size} "
-                f"on rank {get_rank()} of {get_world_size()}"
+                f"on rank {get_rank(group)} of {get_world_size(group)}"
             )
-        return _pack("dict_obj", dict_obj)
+        return _pack("dict_obj", values)
 
     averages: dict[Any, Any] = {}
-    for key, shares in _gather_shares(pack).items():
+    for key, shares in _gather_shares("dist_all_gather_dict_avg", dict_obj, pack, group).items():
         mean = _reduce(key, shares, average=True)
         if any(share.dtype is not None for share in shares.values()):
             averages[key] = _as_tensor(mean, shares, dict_obj.get(key))
@@ -72,13 +99,14 @@ def dist_all_gather_dict_avg(
     return averages
 
 
-def gather_score(x: FloatOrTensor, n: FloatOrTensor) -> FloatOrTensor:
+def gather_score(x: FloatOrTensor, n: FloatOrTensor, *, group: Group = None) -> FloatOrTensor:
     """Return the mean of ``x`` over ranks, weighted by ``n``, as a 0-d float32 tensor.
 
     With no process group, return ``x`` itself. If every ``n`` is 0 the mean is NaN.
     """
     if not is_enabled():
         return x
+    x, n = whole(x), whole(n)
 
     def weigh() -> tuple[float, float]:
         weight = _as_float("n", n)
@@ -87,11 +115,12 @@ def gather_score(x: FloatOrTensor, n: FloatOrTensor) -> FloatOrTensor:
         # A rank with no samples usually has NaN for its score.
         return (_as_float("x", x) * weight if weight else 0.0), weight
 
-    total, count = map(sum, zip(*gather_results(weigh), strict=True))
+    sums = gather_results(weigh, group, call="gather_score", device=exchange_device([x, n]))
+    total, count = map(sum, zip(*sums, strict=True))
     if isinstance(x, torch.Tensor):
         device = x.device
     else:
-        device = torch.device("cuda" if "nccl" in torch.distributed.get_backend() else "cpu")
+        device = torch.device("cuda" if "nccl" in torch.distributed.get_backend(group) else "cpu")
     return torch.tensor(total / count if count else math.nan, dtype=torch.float32, device=device)
 
 
@@ -122,10 +151,20 @@ def _pack(name: str, values: Mapping[Any, Any]) -> dict[Any, _Share]:
     return shares
 
 
-def _gather_shares(pack: Callable[[], dict[Any, _Share]]) -> dict[Any, dict[int, _Share]]:
+def _gather_shares(
+    call: str, values: Any, pack: Callable[[Any], dict[Any, _Share]], group: Group
+) -> dict[Any, dict[int, _Share]]:
     """Return, for each key on any rank, the shares by rank."""
+    device = None
+    if isinstance(values, Mapping):  # Or else `pack` raises, on every rank.
+        device = exchange_device(values.values())
+        # Joining shards is a collective, so all ranks must go in one order.
+        if sharded := [key for key, value in values.items() if is_sharded(value)]:
+            values = {**values, **{key: whole(values[key]) for key in sorted_keys(sharded)}}
     by_key: dict[Any, dict[int, _Share]] = {}
-    for rank, shares in enumerate(gather_results(pack)):
+    for rank, shares in enumerate(
+        gather_results(lambda: pack(values), group, call=call, device=device)
+    ):
         for key, share in shares.items():
             by_key.setdefault(key, {})[rank] = share
     return by_key

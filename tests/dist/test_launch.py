@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import pyutils
-from pyutils import dist, find_free_port, gather_score, init_distributed_mode
+from pyutils import dist, find_free_port, init_distributed_mode
 from pyutils.dist._launch import _slurm_meeting_point
 from tests.ranks import LOOPBACK, run_ranks
 
