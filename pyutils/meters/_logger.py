@@ -1,32 +1,50 @@
 """Named meters, and progress lines for a training loop."""
 
 import collections
-import datetime
-import time
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import torch
-
-from pyutils._core.ranks import gather_results
+from pyutils._core.checks import check_choice
+from pyutils._core.ranks import Group, gather_results, is_main_process
+from pyutils.meters._average import AverageMeter
+from pyutils.meters._progress import print_lines, show_bar
 from pyutils.meters._scalars import as_scalar, read
 from pyutils.meters._smoothed import SmoothedValue
 
 T = TypeVar("T")
+Sink = Callable[[Any, dict[str, float]], object]
+
+_STATISTICS = ("median", "avg", "global_avg", "max", "value")
+_OF_AVERAGE_METER = {"global_avg": "avg", "value": "val"}
+# What a terminal would obey or fail to encode: controls, line breaks, bidi overrides, surrogates.
+_NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class MetricLogger:
-    """A set of meters by name. Each is made on first use, and is also an attribute."""
+    """A set of meters by name. Each is made on first use, and is also an attribute.
 
-    def __init__(self, delimiter: str = "\t") -> None:
+    Args:
+        delimiter: What joins the fields of a line.
+        sinks: Functions of ``(step, values)`` that `write` calls, such as a `JsonLog`.
+    """
+
+    _sinks: Sequence[Sink] = ()
+
+    def __init__(self, delimiter: str = "\t", *, sinks: Iterable[Sink] = ()) -> None:
         self.meters: dict[str, Any] = collections.defaultdict(SmoothedValue)
         self.delimiter = delimiter
+        if not isinstance(sinks, Iterable) or not all(map(callable, listed := list(sinks))):
+            raise TypeError(f"sinks must be a list of functions of (step, values), got {sinks!r}")
+        self._sinks = listed
 
     def update(self, **kwargs: Any) -> None:
-        """Give each keyword's value to the meter of that name."""
+        """Give each keyword's value to the meter of that name. None is skipped."""
         meters = self.meters
         for name, value in kwargs.items():
             if type(value) is not float and type(value) is not int:
+                if value is None:
+                    continue
                 value = as_scalar(name, value)
                 meter = meters[name]
                 # Other meters expect Python numbers.
@@ -43,13 +61,45 @@ class MetricLogger:
         """Use ``meter`` for ``name``: a `SmoothedValue`, or any object with an ``update``."""
         self.meters[name] = meter
 
-    def synchronize_between_processes(self) -> None:
-        """Pool the meters over all ranks by name, in one exchange however many there are.
+    def as_dict(self, statistic: str = "global_avg") -> dict[str, float]:
+        """Return one statistic of each meter as a Python number. Empty meters are left out."""
+        check_choice("statistic", statistic, _STATISTICS)
+        values = {}
+        for name, meter in self.meters.items():
+            if _is_empty(meter):
+                continue
+            attribute = statistic
+            if isinstance(meter, AverageMeter):
+                attribute = _OF_AVERAGE_METER.get(statistic, statistic)
+            if (value := getattr(meter, attribute, None)) is None:
+                raise TypeError(f"the meter {name!r} ({type(meter).__name__}) has no {statistic}")
+            values[name] = read(as_scalar(name, value))
+        return values
+
+    def write(self, step: int, statistic: str = "value") -> None:
+        """On rank 0, call each sink with ``step`` and ``as_dict(statistic)``."""
+        check_choice("statistic", statistic, _STATISTICS)
+        if self._sinks and is_main_process():
+            values = self.as_dict(statistic)
+            for sink in self._sinks:
+                sink(step, dict(values))  # A copy, since some sinks add keys of their own.
+
+    def reset(self) -> None:
+        """Empty every meter. Each keeps its place, its window size and its format."""
+        for name, meter in self.meters.items():
+            if not isinstance(meter, SmoothedValue):
+                _require(name, meter, "reset")
+        for meter in self.meters.values():
+            meter.reset() if hasattr(meter, "reset") else meter._clear()
+
+    def synchronize_between_processes(self, group: Group = None) -> None:
+        """Pool the meters over the group's ranks by name, in one exchange however many there are.
 
         A rank gains the meters that only others have. A meter of another class synchronizes
         itself, so every rank must have it.
         """
-        states, foreign = zip(*gather_results(self._describe_meters), strict=True)
+        call = "MetricLogger.synchronize_between_processes"
+        states, foreign = zip(*gather_results(self._describe_meters, group, call=call), strict=True)
         if any(names != foreign[0] for names in foreign):
             raise ValueError(
                 "meters that synchronize themselves must be on every rank, "
@@ -60,39 +110,40 @@ class MetricLogger:
                 holders = [rank[name] for rank in states if name in rank]
                 if name not in self.meters:
                     self.meters[name].load_state_dict(holders[0])
-                self.meters[name]._pool(holders)
+                self.meters[name]._pool(holders, group)
+        options = {} if group is None else {"group": group}
         for name in foreign[0]:
-            self.meters[name].synchronize_between_processes()
+            self.meters[name].synchronize_between_processes(**options)
 
     def log_every(
-        self, iterable: Iterable[T], print_freq: int, header: str | None = None
+        self,
+        iterable: Iterable[T],
+        print_freq: int,
+        header: str | None = None,
+        *,
+        progress_bar: bool = False,
     ) -> Iterator[T]:
-        """Yield the items, and print a line after the first, every ``print_freq`` and the last."""
+        """Yield the items, and show the meters after the first, every ``print_freq`` and the last.
+
+        They are printed as lines, or with ``progress_bar`` shown beside tqdm's bar on rank 0.
+        """
         if not print_freq > 0:
             raise ValueError(f"print_freq must be positive, got {print_freq!r}")
-        progress = _Progress(iterable)
-        header = header or ""
-        done, printed = 0, True
-        start = resumed = time.perf_counter()
-        for done, item in enumerate(iterable, start=1):
-            progress.data_time.update(time.perf_counter() - resumed)
-            yield item
-            progress.step_time.update(time.perf_counter() - resumed)
-            printed = (done - 1) % print_freq == 0 or done == progress.length
-            if printed:
-                print(self.delimiter.join([header, *progress.fields(done, str(self))]))
-            resumed = time.perf_counter()
-        if not printed:  # Only now is it known that this was the last step.
-            progress.length = done
-            print(self.delimiter.join([header, *progress.fields(done, str(self))]))
-        elapsed = time.perf_counter() - start
-        print(f"{header} Total time: {_clock(elapsed)} ({elapsed / max(done, 1):.6f} s / it)")
+        if progress_bar:
+            yield from show_bar(iterable, print_freq, header, lambda: self._show(", "))
+        else:
+            yield from print_lines(iterable, print_freq, header or "", self.__str__, self.delimiter)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return each meter's state under its name."""
+        """Return each meter's state under its name, and that of any sink that has one."""
         for name, meter in self.meters.items():
             _require(name, meter, "state_dict")
-        return {"meters": {name: meter.state_dict() for name, meter in self.meters.items()}}
+        state: dict[str, Any] = {
+            "meters": {name: meter.state_dict() for name, meter in self.meters.items()}
+        }
+        if sinks := self._stateful_sinks():
+            state["sinks"] = [sink.state_dict() for sink in sinks]
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the saved meters. Add those of other classes first.
@@ -109,10 +160,13 @@ class MetricLogger:
                 )
         for name, meter in self.meters.items():
             if name not in saved and isinstance(meter, SmoothedValue):
-                meter.deque.clear()
-                meter.total, meter.count = 0.0, 0
+                meter._clear()
         for name in saved:
             self.meters[name].load_state_dict(saved[name])
+        # A run that only evaluates may have other sinks, or none.
+        if len(sinks := self._stateful_sinks()) == len(state.get("sinks", ())):
+            for index, sink in enumerate(sinks):
+                sink.load_state_dict(state["sinks"][index])
 
     def __getattr__(self, name: str) -> Any:
         # copy and pickle look up attributes before `meters` exists.
@@ -122,7 +176,13 @@ class MetricLogger:
         raise AttributeError(f"{type(self).__name__} has no attribute or meter {name!r}")
 
     def __str__(self) -> str:
-        return self.delimiter.join(f"{name}: {meter!s}" for name, meter in self.meters.items())
+        return self._show(self.delimiter)
+
+    def _show(self, delimiter: str) -> str:
+        return delimiter.join(f"{_as_text(name)}: {meter!s}" for name, meter in self.meters.items())
+
+    def _stateful_sinks(self) -> list[Any]:
+        return [sink for sink in self._sinks if hasattr(sink, "state_dict")]
 
     def _describe_meters(self) -> tuple[dict[str, Any], list[str]]:
         """Return the states of the meters to pool, and the sorted names of the others."""
@@ -136,33 +196,15 @@ class MetricLogger:
         return states, sorted(foreign)
 
 
-class _Progress:
-    """The timings of one pass over an iterable."""
-
-    def __init__(self, iterable: Any) -> None:
-        self.step_time = SmoothedValue(fmt="{avg:.6f}")
-        self.data_time = SmoothedValue(fmt="{avg:.6f}")
-        self.length: int | None
-        try:
-            self.length = len(iterable)
-        except (TypeError, NotImplementedError):  # A DataLoader has `__len__` even if it fails.
-            self.length = None
-
-    def fields(self, done: int, meters: str) -> list[str]:
-        if self.length is None:
-            position, eta = f"[{done - 1}/?]", "?"
-        else:
-            position = f"[{done - 1:{len(str(self.length))}d}/{self.length}]"
-            eta = _clock(self.step_time.global_avg * max(self.length - done, 0))
-        fields = [position, f"eta: {eta}", meters]
-        fields += [f"time: {self.step_time}", f"data: {self.data_time}"]
-        if torch.cuda.is_available():
-            fields.append(f"max mem: {torch.cuda.max_memory_allocated() / 2**20:.0f}")
-        return fields
+def _as_text(name: object) -> str:
+    text = f"{name}"
+    return text if text.isprintable() else _NOT_TEXT.sub(lambda m: ascii(m[0])[1:-1], text)
 
 
-def _clock(seconds: float) -> str:
-    return str(datetime.timedelta(seconds=int(seconds)))
+def _is_empty(meter: Any) -> bool:
+    if isinstance(meter, SmoothedValue):
+        return not (meter.count or meter.deque)
+    return isinstance(meter, AverageMeter) and type(meter.count) is int and not meter.count
 
 
 def _inherits(meter: Any, method: str) -> bool:

@@ -10,16 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from pyutils._core.sharding import whole
 from pyutils._core.types import FloatOrTensor
 
 
 def as_scalar(name: str, value: Any) -> FloatOrTensor:
     """Return a Python number, or a detached 0-d view if ``value`` is on a device."""
-    if type(value) in (float, int):
+    kind = type(value)
+    if kind is float or kind is int:
         return value
-    if isinstance(value, torch.Tensor):
+    if kind is torch.Tensor or isinstance(value, torch.Tensor):
         if value.numel() != 1:
             raise ValueError(f"{name} must be a single number, got shape {tuple(value.shape)}")
+        if kind is not torch.Tensor:
+            value = whole(value)  # Now, because often only one rank asks for it later.
         if not value.is_complex():
             return value.item() if value.is_cpu else value.detach().reshape(())
     elif isinstance(value, (np.ndarray, np.bool_)):

@@ -8,8 +8,10 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed
+
 from pyutils._core.checks import check_int
-from pyutils._core.ranks import gather_results, get_world_size
+from pyutils._core.ranks import Group, gather_results, get_world_size
 from pyutils._core.types import FloatOrTensor
 from pyutils.meters._scalars import add, as_scalar, read, snapshot, to_double, weigh
 
@@ -24,6 +26,9 @@ class SmoothedValue:
         window_size: How many values ``median``, ``avg`` and ``max`` cover. None keeps them all.
         fmt: The format for ``str``, whose fields are the names of the five statistics.
     """
+
+    # The ranks that the sums were pooled over, unless that was all of them.
+    _pooled_over: list[int] | None = None
 
     def __init__(self, window_size: int | None = 20, fmt: str | None = None) -> None:
         if window_size is not None:
@@ -50,10 +55,11 @@ class SmoothedValue:
         self._total = add(self._total, weigh(to_double(value), n))
         self._count = add(self._count, _widen_count(n))
 
-    def synchronize_between_processes(self) -> None:
-        """Pool ``total`` and ``count`` over all ranks. Each keeps its own window."""
-        if get_world_size() > 1:
-            self._pool(gather_results(self._sums))
+    def synchronize_between_processes(self, group: Group = None) -> None:
+        """Pool ``total`` and ``count`` over the group's ranks. Each keeps its own window."""
+        if get_world_size(group) != 1:
+            call = "SmoothedValue.synchronize_between_processes"
+            self._pool(gather_results(self._sums, group, call=call), group)
 
     @property
     def deque(self) -> collections.deque[float]:
@@ -132,6 +138,7 @@ class SmoothedValue:
         fmt, pooled, since = state["fmt"], state["pooled"], state["since"]
         self.deque, self.fmt = window, fmt
         self._pooled_total, self._pooled_count = pooled
+        self._pooled_over = state.get("pooled_over")
         self._total, self._count = since
 
     def __str__(self) -> str:
@@ -157,15 +164,29 @@ class SmoothedValue:
         window = self.deque
         return math.nan if not window or any(map(math.isnan, window)) else statistic(window)
 
+    def _clear(self) -> None:
+        self.deque = collections.deque(maxlen=self._window.maxlen)
+        self.total, self.count = 0.0, 0
+
     def _sums(self) -> dict[str, Any]:
         self._total, self._count = read(self._total), read(self._count)
-        return {
+        sums = {
             "pooled": [self._pooled_total, self._pooled_count],
             "since": [self._total, self._count],
         }
+        return sums if self._pooled_over is None else {**sums, "pooled_over": self._pooled_over}
 
-    def _pool(self, ranks: list[dict[str, Any]]) -> None:
-        """Take over the combined `_sums` of all ranks."""
+    def _pool(self, ranks: list[dict[str, Any]], group: Group) -> None:
+        """Take over the combined `_sums` of the group's ranks."""
+        members = None
+        if get_world_size(group) != get_world_size():
+            members = torch.distributed.get_process_group_ranks(group)
+        if any(sums["pooled"][1] and sums.get("pooled_over") != members for sums in ranks):
+            raise ValueError(
+                "a meter that was synchronized over one group cannot be over another, since "
+                "values would be lost or count twice; reset it first, or use a second meter"
+            )
+        self._pooled_over = members
         # The ranks agree on what was pooled before, except one whose meter is new or was reset.
         total, count = max((sums["pooled"] for sums in ranks), key=lambda pooled: pooled[1])
         self._pooled_total = total + sum(sums["since"][0] for sums in ranks)

@@ -34,3 +34,31 @@ def test_a_perfect_score_is_exactly_100(device):
 def test_bad_input(arguments, error, message):
     with pytest.raises(error, match=message):
         accuracy(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "expected"),
+    [
+        ([0, -100], {}, [100, 100]),
+        ([-100, -100], {}, [0, 0]),
+        ([0, 1], {"ignore_index": 0}, [0, 100]),
+    ],
+)
+def test_ignored_targets_do_not_count(target, options, expected, device):
+    scores, target = SCORES[:2].to(device), torch.tensor(target, device=device)
+    assert accuracy(scores, target, (1, 2), **options) == expected
+
+
+def test_byte_targets_are_not_taken_for_the_ignored_one():
+    target = torch.tensor([156, 1], dtype=torch.uint8)
+    assert accuracy(torch.eye(200)[[156, 0]], target) == [50]
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (2, 2, 1)])
+def test_tokens(shape):
+    scores = torch.cat([SCORES.view(2, 2, 3), torch.zeros(2, 1, 3)], dim=1)[:, :-1]
+    target = torch.tensor([0, 1, -100, 2]).view(shape)
+    expected = [torch.tensor([200 / 3]), torch.tensor([100.0])]
+    torch.testing.assert_close(accuracy(scores, target, (1, 2)), expected)
+    with pytest.raises(ValueError, match=r"target must have shape \(2, 2\)"):
+        accuracy(scores, target.flatten())

@@ -38,8 +38,8 @@ def test_meters_appear_on_first_use():
 
 def test_a_bad_value_is_named_and_makes_no_meter():
     logger = MetricLogger()
-    with pytest.raises(TypeError, match=r"grad_norm .*None"):
-        logger.update(grad_norm=None)
+    with pytest.raises(TypeError, match=r"grad_norm .*high"):
+        logger.update(grad_norm="high")
     assert not logger.meters
 
 
