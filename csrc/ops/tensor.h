@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -51,19 +52,33 @@ inline void require_storage(const Tensor& tensor, const char* name) {
           " has been freed or shrunk");
 }
 
+// Raises as torch does, since no allocator could be asked for so many bytes.
+inline void require_countable(Sizes sizes, int64_t element_size) {
+  if (std::find(sizes.begin(), sizes.end(), 0) != sizes.end()) return;
+  int64_t bytes = element_size;
+  for (const int64_t size : sizes) {
+    if (!__builtin_mul_overflow(bytes, size, &bytes)) continue;
+    std::ostringstream text;
+    text << "Storage size calculation overflowed with sizes=[" << sizes[0];
+    for (size_t d = 1; d < sizes.size(); ++d) text << ", " << sizes[d];
+    throw std::runtime_error(text.str() + "]");
+  }
+}
+
 // An uninitialised tensor on the device of `like`. With no strides given it is contiguous.
 inline Tensor allocate(const Tensor& like, ScalarType dtype, Sizes sizes, Sizes strides = {}) {
+  using torch::stable::detail::from;
+  using torch::stable::detail::to;
+  const int32_t type = to<int32_t>(from(dtype));
+  require_countable(sizes, aoti_torch_dtype_element_size(type));
   std::vector<int64_t> contiguous(sizes.size(), 1);
   for (size_t d = sizes.size(); d > 1; --d) {
     contiguous[d - 2] = contiguous[d - 1] * std::max<int64_t>(sizes[d - 1], 1);
   }
-  using torch::stable::detail::from;
-  using torch::stable::detail::to;
   const bool is_cuda = like.is_cuda();
   AtenTensorHandle handle = nullptr;
   const auto status = aoti_torch_empty_strided(
-      sizes.size(), sizes.data(), strides.empty() ? contiguous.data() : strides.data(),
-      to<int32_t>(from(dtype)),
+      sizes.size(), sizes.data(), strides.empty() ? contiguous.data() : strides.data(), type,
       is_cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
       like.get_device_index(), &handle);
   // The C interface drops torch's exception, so restate it in the words that callers look for.

@@ -2,15 +2,27 @@
 
 import gc
 import re
+from collections.abc import Callable
 
 import torch
 
+from pyutils._core import torch_compat
+
 # Only the caching allocators raise torch.OutOfMemoryError. The rest can be told only by wording.
-_MESSAGES = re.compile(
-    r"(CUDA|HIP|XPU)( error:)? out of memory"
+_OUT_OF_MEMORY = re.compile(
+    r"(CUDA|HIP|XPU)\]?(( driver| runtime)? error)?:? out of memory"
+    r"|(?i:cuda failure( \d+)? 'out of memory')"
+    r"|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory"
     r"|MPS backend out of memory"
     r"|DefaultCPUAllocator.*(can't allocate memory|not enough memory)"
-    r"|(?i:cu(blas|dnn|solver|fft)).*ALLOC(ATION)?_FAILED"
+    r"|(?i:cu(blas|dnn|solver|fft|sparse)).*ALLOC(ATION)?_FAILED"
+)
+_SIZE_LIMIT = re.compile(
+    r"32[- _]?bit[ _]?index|\bINT_MAX\b|numeric_limits<int(32_t)?>::max"
+    r"|(exceeds?|than|at most|<=?) \(?65,?53[56]\b"
+    r"|error: invalid configuration argument"  # A grid has at most 65535 blocks in y and z.
+    r"|unable to find (a valid cuDNN algorithm|an engine)|CUDNN_STATUS_NOT_SUPPORTED",
+    re.IGNORECASE,
 )
 
 
@@ -18,15 +30,21 @@ def is_oom_error(error: BaseException) -> bool:
     """Return whether ``error`` means that the host or a device ran out of memory."""
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True
-    if not isinstance(error, RuntimeError):
-        return False
-    if _MESSAGES.search(str(error)):
-        return True
-    # Going by module name spares importing the compiler.
-    if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
-        inner = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
-        return inner is not None and is_oom_error(inner)
-    return False
+    return _says(_OUT_OF_MEMORY, error) or _wraps(is_oom_error, error)
+
+
+def may_be_size_limit(error: BaseException) -> bool:
+    """Return whether kernels raise this for too large an input. Most have other causes too."""
+    return _says(_SIZE_LIMIT, error) or _wraps(may_be_size_limit, error)
+
+
+def _says(wording: re.Pattern[str], error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and wording.search(str(error)) is not None
+
+
+def _wraps(test: Callable[[BaseException], bool], error: BaseException) -> bool:
+    inner = torch_compat.error_inside_compiler(error)
+    return inner is not None and test(inner)
 
 
 def release_memory() -> None:

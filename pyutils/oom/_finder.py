@@ -1,14 +1,15 @@
 """A batch-size search that runs real training steps and then undoes them."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from pyutils._core.checks import check_int, check_number
-from pyutils._core.memory import is_oom_error, release_memory
-from pyutils._core.ranks import gather_results
+from pyutils._core.memory import is_oom_error, may_be_size_limit, release_memory
+from pyutils._core.nested import leaves
+from pyutils._core.ranks import Group, exchange_device, gather_results
 from pyutils.oom._bisection import Interval, narrow
 from pyutils.oom._snapshot import Snapshot
 
@@ -20,9 +21,11 @@ def find_batch_size(
     limit: int = 65536,
     headroom: float = 0.0,
     preserve: Iterable[Any] = (),
+    group: Group = None,
 ) -> int:
     """Return the largest size for which ``trial(size)`` does not run out of memory.
 
+    Above a size that passed, a kernel's size limit also counts as not fitting.
     In a process group every rank must call this, and all get the smallest answer.
 
     Args:
@@ -32,6 +35,7 @@ def find_batch_size(
         headroom: The fraction to take off the answer, which stays at least 1.
         preserve: Modules, optimizers, tensors and objects with ``state_dict`` and
             ``load_state_dict``. They and the random state are put back, also after an error.
+        group: The ranks that search together.
 
     Raises:
         RuntimeError: If size 1 does not fit.
@@ -50,7 +54,13 @@ def find_batch_size(
         # Rounding first keeps a product such as 50 * (1 - 0.34) from landing just under 33.
         return max(1, math.floor(round(largest * share, 6)))
 
-    return min(gather_results(search))
+    device = exchange_device(_weights(preserve))
+    return min(gather_results(search, group, call="find_batch_size", device=device))
+
+
+def _weights(preserve: Any) -> Iterator[Any]:
+    for item in leaves(preserve):
+        yield from item.parameters() if isinstance(item, torch.nn.Module) else [item]
 
 
 def _listed(preserve: Any) -> Iterable[Any]:
@@ -64,7 +74,7 @@ def _search(trial: Callable[[int], Any], start: int, limit: int, snapshot: Snaps
     bounds = Interval(left=0)
     size: int | None = start
     while size is not None:
-        failure = _attempt(trial, size)
+        failure = _attempt(trial, size, one_passed=bool(bounds.left))
         size = narrow(bounds, size, failure is None, limit)
         if failure is not None:
             # An optimizer that failed while creating its state cannot step again. Once a step has
@@ -77,12 +87,15 @@ def _search(trial: Callable[[int], Any], start: int, limit: int, snapshot: Snaps
     return bounds.left
 
 
-def _attempt(trial: Callable[[int], Any], size: int) -> str | None:
+def _attempt(trial: Callable[[int], Any], size: int, one_passed: bool) -> str | None:
     """Return None if the trial fits, and else the error as text, which holds no tensors."""
     try:
         trial(size)
     except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
         if not is_oom_error(error):
-            raise
-        return f"{type(error).__name__}: {error}"
+            if not (one_passed and may_be_size_limit(error)):
+                raise
+            print(f"A batch of {size} is over a kernel's limit ({reason.splitlines()[0]})")
+        return reason
     return None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pyutils._core import torch_compat
 from pyutils._core.nested import map_nested
 from pyutils._core.random_state import get_random_state, set_random_state
 
@@ -89,8 +90,8 @@ class Snapshot:
         # `state_dict` would miss modes, gradients and non-persistent buffers.
         for module in root.modules():
             self._save_attribute(module, "training")
-            self._save_dict(module._parameters)
-            self._save_dict(module._buffers)
+            self._save_dict(torch_compat.own_parameters(module))
+            self._save_dict(torch_compat.own_buffers(module))
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 self._save_state(module.get_extra_state(), module.set_extra_state)
         for parameter in root.parameters():
