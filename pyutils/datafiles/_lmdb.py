@@ -1,5 +1,6 @@
 """Writing a stream of Python objects to an LMDB database."""
 
+import io
 import os
 import pickle
 from collections.abc import Iterable, Iterator
@@ -8,8 +9,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pyutils._core.atomic import Replacement, StrPath, as_path, atomic_write, make_directories
+import torch
+
+from pyutils._core.atomic import Replacement, atomic_write, make_directories
 from pyutils._core.checks import check_int
+from pyutils._core.paths import StrPath, as_path
 
 # A full map kills its transaction, so each one's records are held until it has committed.
 _TRANSACTION_BYTES = 16 << 20
@@ -36,7 +40,7 @@ def write_lmdb(filename: StrPath, iterable: Iterable[Any], map_size: int = 2**20
             with _as_os_errors(lmdb, directory):
                 # Nobody else sees this file yet, and the replacement syncs it once at the end.
                 database = lmdb.open(
-                    str(replacement.path),
+                    str(replacement.path_for_library()),
                     map_size=map_size,
                     subdir=False,
                     lock=False,
@@ -67,11 +71,32 @@ def _import_lmdb() -> ModuleType:
     return lmdb
 
 
+class _Pickler(pickle.Pickler):
+    """Stores only its own elements for a view, where torch would store the whole base tensor."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        # A parameter is pickled by way of its data, which then comes here.
+        if not isinstance(obj, torch.Tensor) or isinstance(obj, torch.nn.Parameter):
+            return NotImplemented
+        is_dense = obj.layout == torch.strided and not obj.is_nested
+        if not is_dense or obj.untyped_storage().nbytes() <= obj.nbytes:
+            return NotImplemented
+        copy = obj.detach().clone().requires_grad_(obj.requires_grad)
+        vars(copy).update(vars(obj))
+        return copy.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+
+
+def _dumps(item: Any) -> bytes:
+    stream = io.BytesIO()
+    _Pickler(stream).dump(item)
+    return stream.getvalue()
+
+
 def _transactions(items: Iterator[Any]) -> Iterator[list[_Record]]:
     records: list[_Record] = []
     count = size = 0
     for item in items:
-        records.append((b"%d" % count, pickle.dumps(item)))
+        records.append((b"%d" % count, _dumps(item)))
         count += 1
         size += len(records[-1][1]) + _RECORD_OVERHEAD
         if size >= _TRANSACTION_BYTES:

@@ -8,11 +8,13 @@ import warnings
 import weakref
 import zipfile
 from contextlib import ExitStack, nullcontext, suppress
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import numpy as np
 
-from pyutils._core.atomic import Replacement, StrPath, errors_naming
+from pyutils._core.atomic import Replacement, errors_naming
+from pyutils._core.checks import check_choice
+from pyutils._core.paths import StrPath, as_path
 
 _POSITIONAL_NAME = re.compile(r"arr_([0-9]+)\.npy")
 
@@ -20,22 +22,29 @@ _POSITIONAL_NAME = re.compile(r"arr_([0-9]+)\.npy")
 class IncrementalNPZ:
     """An ``.npz`` file that arrays are added to as they are made, for ``np.load`` to read.
 
-    ``file`` is a path or a binary file object; a ``str`` gains the ``.npz`` suffix. Arrays
-    already there are kept. A path changes only on `close`, and then atomically.
+    ``file`` is a path or a binary file object; a ``str`` gains the ``.npz`` suffix. ``mode``
+    ``"a"`` keeps the arrays already there, and ``"w"`` drops them. A path changes only on `close`,
+    and then atomically.
     """
 
-    def __init__(self, file: StrPath | IO[bytes]) -> None:
+    def __init__(self, file: StrPath | IO[bytes], mode: Literal["a", "w"] = "a") -> None:
+        check_choice("mode", mode, ("a", "w"))
         if isinstance(file, str) and not file.endswith(".npz"):
             file += ".npz"
+        if isinstance(file, (str, os.PathLike)):
+            file = as_path(file, "file")
         self._path = file if isinstance(file, (str, os.PathLike)) else None
         with ExitStack() as stack:
             if isinstance(file, (str, os.PathLike)):
                 stack.enter_context(errors_naming(file))
                 stream: IO[bytes] = stack.enter_context(Replacement(file)).file
-                with suppress(FileNotFoundError), open(file, "rb") as old:
-                    shutil.copyfileobj(old, stream)
+                if mode == "a":
+                    with suppress(FileNotFoundError), open(file, "rb") as old:
+                        shutil.copyfileobj(old, stream)
             else:
                 stream = _checked_stream(file)
+                if mode == "w" and stream.seekable():
+                    stream.truncate(0)
             # zipfile takes what it cannot read for a preamble, and starts a new archive behind it.
             names = _saved_names(stream, file) if stream.seekable() else []
             mode = "a" if stream.seekable() else "w"

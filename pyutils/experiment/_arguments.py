@@ -2,7 +2,11 @@
 
 import argparse
 import os
-from typing import TypeVar
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pyutils._core.paths import as_path, is_url
 
 OptionalPath = TypeVar("OptionalPath", bound=str | os.PathLike | None)
 
@@ -27,14 +31,24 @@ def int_or_str(arg: str) -> int | str:
 
 
 def check_is_file(file_path: OptionalPath) -> OptionalPath:
-    """Return the argument if it is None or names a file."""
-    if file_path is not None and not os.path.isfile(file_path):
-        raise argparse.ArgumentTypeError(f"'{file_path}' is not a file")
-    return file_path
+    """Return the argument, with ``~`` expanded, if it is None or names a file."""
+    return _existing(file_path, os.path.isfile, "file")
 
 
 def check_is_dir(dir_path: OptionalPath) -> OptionalPath:
-    """Return the argument if it is None or names a directory."""
-    if dir_path is not None and not os.path.isdir(dir_path):
-        raise argparse.ArgumentTypeError(f"'{dir_path}' is not a directory")
-    return dir_path
+    """Return the argument, with ``~`` expanded, if it is None or names a directory."""
+    return _existing(dir_path, os.path.isdir, "directory")
+
+
+def _existing(value: Any, exists: Callable[[Any], bool], kind: str) -> Any:
+    if value is None:
+        return None
+    path = value
+    # A shell leaves the tilde in `--data=~/images` as it is.
+    if os.fsdecode(value).startswith("~"):
+        expanded = as_path(value, kind)
+        path = expanded if isinstance(value, Path) else str(expanded)
+    if not exists(path):
+        hint = ": only local paths are supported" if is_url(value) else ""
+        raise argparse.ArgumentTypeError(f"'{value}' is not a {kind}{hint}")
+    return path
