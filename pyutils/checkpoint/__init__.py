@@ -19,7 +19,7 @@ from pyutils.checkpoint._optimizers import load_optimizer as load_optimizer
 from pyutils.checkpoint._pretrained import load_pretrained_weights
 from pyutils.checkpoint._serialization import DamagedCheckpointError, safe_torch_load
 from pyutils.checkpoint._serialization import save_atomically as save_atomically
-from pyutils.checkpoint._serialization import warn_if_refused as warn_if_refused
+from pyutils.checkpoint._serialization import why_refused as why_refused
 from pyutils.checkpoint._serialization import write_weights as write_weights
 
 __all__ = [

@@ -1,5 +1,6 @@
 """Loading a pretrained backbone into a model that has its own classifier."""
 
+import errno
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -7,24 +8,41 @@ from typing import Any
 import torch
 from torch import nn
 
-from pyutils._core.atomic import StrPath, as_path
+from pyutils._core.paths import StrPath, as_path
 from pyutils._core.wrappers import match_names, strip_prefixes
 from pyutils.checkpoint._files import load_dict
 
 # Where self-supervised methods keep the backbone. The earlier one wins a tie.
-_BACKBONE_PREFIXES = ("encoder.", "encoder_q.", "backbone.", "")
+_OWN_PREFIXES = ("encoder.", "encoder_q.", "backbone.", "")
+# A LightningModule usually keeps all of that under `model`.
+_BACKBONE_PREFIXES = (*_OWN_PREFIXES, *(f"model.{prefix}" for prefix in _OWN_PREFIXES))
 
 
 def load_pretrained_weights(
-    model: nn.Module, pretrained_weights: StrPath, checkpoint_key: str | None
+    model: nn.Module,
+    pretrained_weights: StrPath,
+    checkpoint_key: str | None,
+    model_name: str | None = None,
+    patch_size: int | None = None,
 ) -> None:
     """Load everything but the ``fc`` layer from a file, or from its entry ``checkpoint_key``.
 
-    The saved names may be bare or start with ``encoder.``, ``encoder_q.`` or ``backbone.``.
-    If a weight is missing or has another shape, this raises and leaves the model as it was.
+    The saved names may be bare or start with ``encoder.``, ``encoder_q.`` or ``backbone.``,
+    each also after ``model.``. Layers of ``head`` are loaded only where the file has some that fit.
+    If another weight is missing or has another shape, this raises and leaves the model as it was.
+
+    ``model_name`` and ``patch_size`` are how DINO's scripts ask for a download if the file is
+    missing. Nothing is downloaded, so with either of them a missing file raises.
     """
     path = as_path(pretrained_weights, "pretrained_weights")
     if not path.is_file():
+        if model_name is not None or patch_size is not None:
+            raise FileNotFoundError(
+                errno.ENOENT,
+                f"Download the weights of {model_name} with patch size {patch_size} and give their "
+                "path. pyutils downloads none, and there is no such file",
+                str(pretrained_weights),
+            )
         message = f"No pretrained weights at {str(pretrained_weights)!r}: the model keeps its own"
         print(message)
         warnings.warn(message, stacklevel=2)
@@ -44,8 +62,12 @@ def load_pretrained_weights(
         if not strip_prefixes(name).startswith("fc.")
     }
     found = max((_weights_under(prefix, saved, backbone) for prefix in _BACKBONE_PREFIXES), key=len)
-    # Batch norm has always accepted weights from before it counted batches.
-    missing = [n for n in backbone if n not in found and not n.endswith("num_batches_tracked")]
+    unfit = {n for n in backbone if n not in found or _misfits(found[n], backbone[n])}
+    own_layers = {_layer(n) for n in unfit if _is_head(n) and not _is_optional(n)}
+    found = {name: value for name, value in found.items() if _layer(name) not in own_layers}
+    missing = [n for n in backbone if n not in found and not _is_optional(n)]
+    if found:  # Or else the file has nothing for this model, whatever its layers are called.
+        missing = [name for name in missing if _layer(name) not in own_layers]
     if missing:
         raise RuntimeError(
             f"{path} lacks these weights of the model: {', '.join(missing)}. "
@@ -54,7 +76,21 @@ def load_pretrained_weights(
     if misfits := [name for name, value in found.items() if _misfits(value, backbone[name])]:
         raise RuntimeError(f"{path} has other shapes than the model for: {', '.join(misfits)}")
     model.load_state_dict(found, strict=False)
-    print(f"Loaded {len(found)} pretrained tensors from {path}")
+    kept = f"; it has none that fit {', '.join(sorted(own_layers))}" if own_layers else ""
+    print(f"Loaded {len(found)} pretrained tensors from {path}{kept}")
+
+
+def _layer(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _is_head(name: str) -> bool:
+    return strip_prefixes(name).startswith("head.")
+
+
+def _is_optional(name: str) -> bool:
+    # Batch norm has always accepted weights from before it counted batches.
+    return name.endswith("num_batches_tracked")
 
 
 def _weights_under(prefix: str, saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict:

@@ -93,3 +93,28 @@ def test_a_missing_file_prints_and_warns(name, capsys):
     with pytest.warns(UserWarning, match=f"No pretrained weights at '{name}'"):
         load_pretrained_weights(network(), name, None)
     assert "No pretrained weights" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("prefix", ["model.", "model.backbone.", "model._orig_mod."])
+def test_lightnings_prefix(path, prefix):
+    source = network()
+    torch.save({"state_dict": prefixed(prefix, source)}, path)
+    assert_loads(path, source, "state_dict")
+
+
+@pytest.mark.parametrize(
+    ("saved_head", "is_loaded"),
+    [(nn.Identity(), False), (nn.Linear(4, 7), False), (nn.Linear(9, 2), False), (None, True)],
+)
+def test_a_head_is_loaded_only_if_it_fits(path, saved_head, is_loaded):
+    source, model = network(head=saved_head or nn.Linear(4, 2)), network(head=nn.Linear(4, 2))
+    expected = copy.deepcopy((source if is_loaded else model)["head"].state_dict())
+    torch.save(source.state_dict(), path)
+    load_pretrained_weights(model, path, None, "vit_small", 16)
+    torch.testing.assert_close(model["head"].state_dict(), expected, rtol=0, atol=0)
+    assert torch.equal(model["conv"].weight, source["conv"].weight)
+
+
+def test_asking_for_a_download_raises():
+    with pytest.raises(FileNotFoundError, match="vit_small with patch size 16"):
+        load_pretrained_weights(network(), "", "teacher", "vit_small", 16)
