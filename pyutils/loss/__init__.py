@@ -1,7 +1,7 @@
 """Cross-entropy and token statistics, alone or fused with the linear layer before them."""
 
 from pyutils.loss._functions import cross_entropy, token_stats
-from pyutils.loss._linear import linear_cross_entropy
+from pyutils.loss._linear import linear_cross_entropy, linear_token_stats
 from pyutils.loss._modules import CrossEntropyLoss, LabelSmoothingCrossEntropy
 
 __all__ = [
@@ -9,6 +9,7 @@ __all__ = [
     "LabelSmoothingCrossEntropy",
     "cross_entropy",
     "linear_cross_entropy",
+    "linear_token_stats",
     "token_stats",
 ]
 

@@ -215,37 +215,6 @@ def balance_z_loss(weights: Weights, target: Tensor, options: Options) -> Weight
     return weights._replace(classes=weights.classes * (tokens / weighted))
 
 
-def check_layer(
-    input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return the layer's tensors as ``F.linear`` would use them, after any autocast."""
-    check_floating("input", input)
-    autocast = autocast_dtype(input)
-
-    def cast(tensor: Tensor) -> Tensor:
-        return tensor.to(autocast) if autocast and tensor.dtype != torch.float64 else tensor
-
-    def prepare(name: str, tensor: Tensor) -> Tensor:
-        check_floating(name, tensor)
-        check_on_device(name, tensor, input)
-        tensor = cast(tensor)
-        if tensor.dtype != input.dtype:
-            raise TypeError(f"{name} is {tensor.dtype}, but the input is {input.dtype}")
-        return tensor
-
-    input = cast(input)
-    linear_weight = prepare("linear_weight", linear_weight)
-    if linear_weight.shape[1:] != input.shape[-1:]:
-        shapes = f"(classes, {input.shape[-1]}), got {tuple(linear_weight.shape)}"
-        raise ValueError(f"linear_weight must have shape {shapes}")
-    if linear_bias is not None:
-        linear_bias = prepare("linear_bias", linear_bias)
-        if linear_bias.shape != linear_weight.shape[:1]:
-            shapes = f"({linear_weight.shape[0]},), got {tuple(linear_bias.shape)}"
-            raise ValueError(f"linear_bias must have shape {shapes}")
-    return input, linear_weight, linear_bias
-
-
 def autocast_dtype(input: Tensor) -> torch.dtype | None:
     kind = input.device.type
     is_on = not input.is_meta and torch.is_autocast_enabled(kind)

@@ -1,231 +1,171 @@
 """A linear layer and its cross-entropy, over a chunk of tokens at a time.
 
 A reduced loss has one upstream gradient, a number. So forward can work out the gradients while
-it holds each chunk's logits, and backward only scales them: three matrix products, as in eager
-mode. Where that does not apply, backward computes the logits again.
+it holds each chunk's logits, and backward only scales them: three matmuls, as in eager mode.
+Where that does not apply, backward computes the logits again.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
-from pyutils._core import torch_compat
-from pyutils.ops import autograd, native
 from pyutils.ops import cross_entropy as fused
 from pyutils.ops import cross_entropy_plain as plain
+from pyutils.ops import linear_chunks as chunks
+from pyutils.ops import native
+from pyutils.ops.autograd import differentiate, is_learned, wants_differentiable_backward
 from pyutils.ops.cross_entropy_plain import NONE, Options, Weights
+from pyutils.ops.linear_chunks import Gradients, Layer, Plan, Rows
+from pyutils.ops.logits import accumulator, check_targets
 
 native.library.define(
-    "linear_cross_entropy(Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, "
-    "Tensor? grad_loss, bool[] wanted, int chunk_size, Tensor? weight, Tensor? token_weight, "
-    "Tensor? normalizer, int ignore_index, int reduction, float smoothing, float z_loss, "
-    "float softcap, bool skip_masked) "
-    "-> (Tensor loss, Tensor grad_input, Tensor grad_weight, Tensor grad_bias)"
+    f"linear_cross_entropy({chunks.LAYER_SCHEMA}, Tensor target, Tensor? grad_loss, "
+    "Tensor? weight, Tensor? token_weight, Tensor? normalizer, int ignore_index, int reduction, "
+    f"float smoothing, float z_loss, float softcap, bool skip_masked, {chunks.PLAN_SCHEMA}) "
+    f"-> (Tensor loss, {chunks.GRADIENTS_SCHEMA})"
 )
 _op = torch.ops.pyutils.linear_cross_entropy.default
 
-# Fewer rows than this leave a matrix product waiting on memory.
-_FEWEST_ROWS = 256
-_MOST_LOGITS = {"cpu": 2**25, "other": 2**28}
+
+class _Call(NamedTuple):
+    """The op's arguments, in its order."""
+
+    layer: Layer
+    target: Tensor
+    grad_loss: Tensor | None  # None stands for 1
+    weights: Weights
+    options: Options
+    plan: Plan
+
+    def dispatch(self) -> tuple[Tensor, Gradients]:
+        layer, target, grad_loss, weights, options, plan = self
+        loss, *grads = _op(*layer, target, grad_loss, *weights, *options, *plan)
+        return loss, Gradients(*grads)
+
+    def counted_rows(self) -> Tensor:
+        return plain.counted_rows(self.target, self.weights, self.options)
+
+
+def _unpack(arguments: tuple[Any, ...]) -> _Call:
+    rest = iter(arguments)
+    layer, target, grad_loss = chunks.take(Layer, rest), next(rest), next(rest)
+    weights, options = chunks.take(Weights, rest), chunks.take(Options, rest)
+    return _Call(layer, target, grad_loss, weights, options, Plan(*rest))
 
 
 def linear_cross_entropy(
-    input: Tensor,
-    linear_weight: Tensor,
-    linear_bias: Tensor | None,
-    target: Tensor,
-    chunk_size: int,
-    weights: Weights,
-    options: Options,
+    layer: Layer, target: Tensor, weights: Weights, options: Options, plan: Plan
 ) -> Tensor:
-    """``input`` is 2-D, and a ``chunk_size`` of 0 chooses one."""
-    layer = (input, linear_weight, linear_bias)
-    if _needs_plain_version(*layer, target, *weights) or autograd.is_learned(weights.classes):
-        return _unchunked(*layer, target, weights, options)
-    if autograd.is_learned(weights.tokens) or autograd.is_learned(weights.normalizer):
+    """The loss in the accumulator dtype. ``target`` and any token weights are 1-D."""
+    if not chunks.supports(*layer, target, *weights) or is_learned(weights.classes):
+        return _unchunked(layer, target, weights, options)
+    if is_learned(weights.tokens) or is_learned(weights.normalizer):
 
         def row_losses(fixed: Weights, unreduced: Options) -> Tensor:
-            return linear_cross_entropy(*layer, target, chunk_size, fixed, unreduced)
+            return linear_cross_entropy(layer, target, fixed, unreduced, plan)
 
         return fused.with_learned_weights(row_losses, target, weights, options)
     # In float16 the gradients underflow without the loss scale, which only backward knows.
-    early = options.reduction != NONE and input.dtype != torch.float16
-    wanted = [early and autograd.is_learned(tensor) for tensor in layer]
-    return _op(*layer, target, None, wanted, chunk_size, *weights, *options)[0]
+    if options.reduction != NONE and layer.input.dtype != torch.float16:
+        plan = _early_plan(layer, plan)
+    return _Call(layer, target, None, weights, options, plan).dispatch()[0]
 
 
-def _needs_plain_version(*tensors: Tensor | None) -> bool:
-    others = (t is not None and type(t) not in torch_compat.ORDINARY_TYPES for t in tensors)
-    return any(others) or torch_compat.transform_is_active()
+def _early_plan(layer: Layer, plan: Plan) -> Plan:
+    plan = plan.wanting([is_learned(tensor) for tensor in layer])
+    if (
+        not plan.drop_ignored
+        and chunks.logits_are_smaller_than_sum(layer, plan)
+        and chunks.is_one_chunk(layer, plan)
+    ):
+        # Leaving two matmuls to backward saves it a pass over the weight's gradient.
+        return Plan(plan.chunk_size, drop_ignored=False, wants_logits=True)
+    return plan
 
 
-def _unchunked(
-    input: Tensor,
-    linear_weight: Tensor,
-    linear_bias: Tensor | None,
-    target: Tensor,
-    weights: Weights,
-    options: Options,
-) -> Tensor:
-    counted = plain.counted_rows(target, weights, options).unsqueeze(-1)
-    logits = F.linear(torch.where(counted, input, 0), linear_weight, linear_bias)
-    return plain.forward(logits, target, weights, options)[0]
+def _unchunked(layer: Layer, target: Tensor, weights: Weights, options: Options) -> Tensor:
+    logits = chunks.all_logits(layer, plain.counted_rows(target, weights, options))
+    return plain.loss(logits, target, weights, options)
 
 
-def _rows_per_chunk(rows: int, classes: int, device: torch.device) -> int:
-    most = _MOST_LOGITS.get(device.type, _MOST_LOGITS["other"]) // classes
-    limit = max(min(most, rows // 8), _FEWEST_ROWS)
-    chunks = max(-(-rows // limit), 1)
-    return max(-(-rows // chunks), 1)
-
-
-def _check_targets(target: Tensor, classes: int, ignore_index: int) -> None:
-    wrong = ((target < 0) | (target >= classes)) & (target != ignore_index)
-    if wrong.any():
-        position = int(wrong.nonzero()[0])
-        raise IndexError(
-            f"target {int(target[position])} at position {position} is out of bounds for "
-            f"{classes} classes (ignore_index is {ignore_index})"
-        )
-
-
-def _allocate(
-    input: Tensor, linear_weight: Tensor, wanted: Sequence[bool]
-) -> tuple[Tensor, Tensor, Tensor]:
-    # Sums over chunks are kept in the accumulator dtype.
-    wide = plain.accumulator(input.dtype)
-    return (
-        input.new_zeros(input.shape if wanted[0] else 0),
-        input.new_empty(linear_weight.shape if wanted[1] else 0, dtype=wide),
-        input.new_zeros(linear_weight.shape[0] if wanted[2] else 0, dtype=wide),
-    )
-
-
-def _run(
-    input: Tensor,
-    linear_weight: Tensor,
-    linear_bias: Tensor | None,
-    target: Tensor,
-    grad_loss: Tensor | None,
-    wanted: Sequence[bool],
-    chunk_size: int,
-    *rest: Any,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    weights, options = Weights(*rest[:3]), Options(*rest[3:])
-    classes = linear_weight.shape[0]
-    counted = plain.counted_rows(target, weights, options)
-    if input.is_cpu:
-        _check_targets(target, classes, options.ignore_index)
-        rows = counted.nonzero().squeeze(1)
-    else:
-        # Counting the rows that matter would make the host wait for the device.
-        rows = torch.arange(target.numel(), device=input.device)
-    shares = plain.target_weights(target, weights, options, input.dtype)
+def _run(*arguments: Any) -> tuple[Tensor, ...]:
+    layer, target, grad_loss, weights, options, plan = _unpack(arguments)
+    if target.is_cpu:
+        # The kernel would report a position within its chunk.
+        check_targets(target, len(layer.weight), options.ignore_index)
+    shares = plain.target_weights(target, weights, options, layer.input.dtype)
     divisor = plain.denominator(shares, weights, options)
     upstream = divisor.new_ones(()) if grad_loss is None else grad_loss
-    losses = divisor.new_zeros(target.shape)
-    grad_input, grad_weight, grad_bias = _allocate(input, linear_weight, wanted)
-    if not len(rows):
-        return plain.reduce(losses, divisor, options), grad_input, grad_weight.zero_(), grad_bias
-
-    chunk_size = min(chunk_size or _rows_per_chunk(len(rows), classes, input.device), len(rows))
-    buffer = input.new_empty(chunk_size, classes)
+    losses = shares.zero_()
     unreduced = options._replace(reduction=NONE)
-    for number, chunk in enumerate(rows.split(chunk_size)):
-        features, targets, logits = input[chunk], target[chunk], buffer[: len(chunk)]
-        if not input.is_cpu:
-            features.masked_fill_(~counted[chunk].unsqueeze(1), 0)  # they may hold NaN
-        if linear_bias is None:
-            torch.mm(features, linear_weight.T, out=logits)
-        else:
-            torch.addmm(linear_bias, features, linear_weight.T, out=logits)
-        tokens = None if weights.tokens is None else weights.tokens[chunk]
-        chunk_weights = Weights(weights.classes, tokens, None)
-        losses[chunk], coefficients, _ = fused.forward(logits, targets, chunk_weights, unreduced)
-        if not any(wanted):
-            continue
 
-        scale = upstream[chunk] if upstream.dim() else upstream
-        saved = (
-            targets,
-            weights.classes,
-            coefficients,
-            divisor,
-            options.softcap,
-            options.skip_masked,
-        )
-        fused.backward_(grad_logits := logits, None, scale, *saved)
-        if wanted[0]:
-            grad_input[chunk] = torch.mm(grad_logits, linear_weight, out=torch.empty_like(features))
-        if wanted[1]:
-            _add_product(grad_weight, grad_logits.T, features, is_first=number == 0)
-        if wanted[2]:
-            grad_bias += grad_logits.sum(0)
-    return plain.reduce(losses, divisor, options), grad_input, grad_weight, grad_bias
+    def step(logits: Tensor, rows: Rows) -> None:
+        targets, tokens = target[rows], None if weights.tokens is None else weights.tokens[rows]
+        row_weights = Weights(weights.classes, tokens, None)
+        losses[rows], coefficients, _ = fused.forward(logits, targets, row_weights, unreduced)
+        if plan.wants_gradients:
+            scale = upstream[rows] if upstream.dim() else upstream
+            saved = (targets, weights.classes, coefficients, divisor)
+            fused.backward_(logits, None, scale, *saved, options.softcap, options.skip_masked)
+
+    grads = chunks.run(layer, plain.counted_rows(target, weights, options), plan, step)
+    return plain.reduce(losses, divisor, options), *grads
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right, beta=0 if is_first else 1)
-        return
-    # In parts, or the product and its widened copy would each be as large as the weight.
-    for total_part, left_part in zip(total.chunk(8), left.chunk(8), strict=True):
-        (total_part.copy_ if is_first else total_part.add_)(left_part @ right)
+def _fake(*arguments: Any) -> tuple[Tensor, ...]:
+    call = _unpack(arguments)
+    input = call.layer.input
+    shape = call.target.shape if call.options.reduction == NONE else ()
+    loss = input.new_empty(shape, dtype=accumulator(input.dtype))
+    return loss, *chunks.allocate(call.layer, call.plan)
 
 
-def _run_without_autocast(input: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    # The caller has made autocast's casts, where autograd can see them.
-    with torch._C._DisableAutocast():
-        return _run(input, *rest)
-
-
-def _fake(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    input, linear_weight, _, target, _, wanted = arguments[:6]
-    shape = target.shape if Options(*arguments[10:]).reduction == NONE else ()
-    loss = input.new_empty(shape, dtype=plain.accumulator(input.dtype))
-    return loss, *_allocate(input, linear_weight, wanted)
+def _flops(*arguments: Any, out_val: object) -> int:
+    call = _unpack(arguments)
+    return chunks.matmul_flops(call.layer, call.counted_rows, call.plan)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    wanted, ctx.chunk_size = inputs[5:7]
-    ctx.options = Options(*inputs[10:])
-    ctx.mark_non_differentiable(*output[1:])
+    layer, target, grad_loss, weights, ctx.options, plan = _unpack(inputs)
+    _, *grads = output
+    ctx.mark_non_differentiable(*grads)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[:4], *inputs[7:10])
-    is_complete = all(has or not needs for has, needs in zip(wanted, _needed(ctx), strict=True))
-    ctx.early_grads = output[1:] if is_complete and inputs[4] is None else None
-
-
-def _needed(ctx: Any) -> list[bool]:
-    return list(ctx.needs_input_grad[:3])
+    ctx.save_for_backward(*layer, target, *weights)
+    ctx.plan = plan.wanting(ctx.needs_input_grad)
+    is_complete = grad_loss is None and (plan.wants_logits or plan == ctx.plan)
+    ctx.early_grads = Gradients(*grads) if is_complete else None
+    ctx.stopped_at_logits = plan.wants_logits
 
 
 def _backward(ctx: Any, grad_loss: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
-    if grad_loss is None:
-        return (None,) * 16
-    saved = ctx.saved_tensors
-    layer, target, weights = saved[:3], saved[3], Weights(*saved[4:])
-    needed = _needed(ctx)
+    grads = [] if grad_loss is None else _layer_grads(ctx, grad_loss)
+    return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
+
+
+def _layer_grads(ctx: Any, grad_loss: Tensor) -> list[Tensor | None]:
+    saved = iter(ctx.saved_tensors)
+    layer, target, weights = chunks.take(Layer, saved), next(saved), Weights(*saved)
+    call = _Call(layer, target, grad_loss, weights, ctx.options, ctx.plan)
     # They are scaled in place and handed on, so a second backward pass has to compute its own.
-    early_grads, ctx.early_grads = ctx.early_grads, None
-    if autograd.wants_differentiable_backward(grad_loss):
+    early, ctx.early_grads = ctx.early_grads, None
+    if wants_differentiable_backward(grad_loss):
 
-        def loss_of(*layer: Any) -> Tensor:
-            return _unchunked(layer[0], layer[1], layer[2], target, weights, ctx.options)
+        def loss_of(*tensors: Any) -> Tensor:
+            return _unchunked(Layer(*tensors), target, weights, call.options)
 
-        grads = autograd.differentiate(loss_of, layer, grad_loss)
-    elif early_grads is None:
-        grads = _op(*layer, target, grad_loss, needed, ctx.chunk_size, *weights, *ctx.options)[1:]
-    else:
-        is_traced = type(grad_loss) is not Tensor
-        grads = [grad * grad_loss if is_traced else grad.mul_(grad_loss) for grad in early_grads]
-    dtype = layer[0].dtype
-    return *[g.to(dtype) if n else None for g, n in zip(grads, needed, strict=True)], *[None] * 13
+        return differentiate(loss_of, layer, grad_loss)
+    if early is None:
+        return chunks.finish(call.dispatch()[1], call.plan)
+    if ctx.stopped_at_logits:
+        return chunks.finish_from_logits(
+            early.logits, layer, call.counted_rows, call.plan, grad_loss
+        )
+    return chunks.finish(early, call.plan, grad_loss)
 
 
-native.library.impl("linear_cross_entropy", _run_without_autocast, "CompositeExplicitAutograd")
+native.library.impl("linear_cross_entropy", _run, "CompositeExplicitAutograd")
 torch.library.register_fake(_op, _fake, lib=native.library)
 torch.library.register_autograd(_op, _backward, setup_context=_setup_context, lib=native.library)
+register_flop_formula(_op.overloadpacket, get_raw=True)(_flops)

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from pyutils import linear_cross_entropy
-from pyutils.ops import linear_cross_entropy as chunked
+from pyutils import cross_entropy, linear_cross_entropy
+from pyutils.ops.cross_entropy_plain import Options
+from pyutils.ops.linear_chunks import Plan
 from tests.loss.reference import assert_rounded, loss_and_grads, reference_loss
 from tests.loss.test_accuracy import option_sets, with_tensors
 from tests.memory import extra_peak_bytes
@@ -33,13 +34,15 @@ def unfused(input, weight, bias, target, /, **options):
     options=option_sets(),
     rows=st.lists(st.integers(1, 6), max_size=3),
     chunk_size=st.sampled_from([None, 1, 4, 1000]),
+    drop_ignored=st.sampled_from([None, False, True]),
     dtype=st.sampled_from([torch.float64, torch.float32]),
 )
-def test_option_combinations(device, backend, options, rows, chunk_size, dtype):
+def test_option_combinations(device, backend, options, rows, chunk_size, drop_ignored, dtype):
     torch.manual_seed(0)
     inputs = layer(device, rows, dtype=dtype)
     target, options = with_tensors(options, rows, 17, device)
-    actual = loss_and_grads(fused, inputs, target, chunk_size=chunk_size, **options)
+    plan = {"chunk_size": chunk_size, "drop_ignored": drop_ignored}
+    actual = loss_and_grads(fused, inputs, target, **plan, **options)
     exact = loss_and_grads(unfused, [x.double() for x in inputs], target, **options)
     for ours, theirs in zip(actual, exact, strict=True):
         assert_rounded(ours, theirs, dtype, 64)
@@ -76,34 +79,76 @@ def test_tied_weights(device, backend, create_graph):
     assert_close(ours, theirs)
 
 
-def matrix_flops(monkeypatch, run):
-    """Counts inside the op, which is opaque to a mode outside it."""
-    counts, inner = [], chunked._run
-
-    def counted(*arguments):
-        addmm_ = lambda _, a, b, **ignored: 2 * a[0] * a[1] * b[1]  # noqa: E731
-        mapping = {torch.ops.aten.addmm_: addmm_}
-        with FlopCounterMode(display=False, custom_mapping=mapping) as counter:
-            result = inner(*arguments)
-        counts.append(counter.get_total_flops())
-        return result
-
-    with monkeypatch.context() as patch:
-        patch.setattr(chunked, "_run", counted)
+def matmul_flops(run):
+    with FlopCounterMode(display=False) as counter:
         run()
-    return sum(counts)
+    return counter.get_total_flops()
 
 
 @pytest.mark.parametrize(("learned", "products"), [((0, 1), 3), ((0,), 2), ((1,), 2), ((2,), 1)])
-def test_frozen_tensors_and_ignored_tokens_cost_nothing(backend, monkeypatch, learned, products):
+def test_frozen_tensors_and_ignored_tokens_cost_nothing(backend, learned, products):
     inputs = [x.requires_grad_(i in learned) for i, x in enumerate(layer("cpu"))]
     target = torch.tensor([1, 2, 3] + [-100] * 8)
-    flops = matrix_flops(monkeypatch, lambda: fused(*inputs, target).backward())
+    flops = matmul_flops(lambda: fused(*inputs, target).backward())
     assert flops == products * 2 * 3 * 6 * 17
     leaves = [inputs[i] for i in learned]
     assert_close([x.grad for x in leaves], torch.autograd.grad(unfused(*inputs, target), leaves))
     with torch.no_grad():
-        assert matrix_flops(monkeypatch, lambda: fused(*inputs, target)) == 2 * 3 * 6 * 17
+        assert matmul_flops(lambda: fused(*inputs, target)) == 2 * 3 * 6 * 17
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(("drop_ignored", "tokens"), [(True, 3), (False, 11)])
+def test_flop_counter_sees_the_matmuls(device, dtype, reduction, drop_ignored, tokens):
+    inputs = layer(device, dtype=dtype)
+    target = torch.tensor([1, 2, 3] + [-100] * 8, device=device)
+    options = {"reduction": reduction, "drop_ignored": drop_ignored}
+    matmuls = 4 if reduction == "none" or dtype == torch.float16 else 3
+    flops = matmul_flops(lambda: loss_and_grads(fused, inputs, target, **options))
+    assert flops == matmuls * 2 * tokens * 6 * 17
+
+
+@pytest.mark.parametrize("drop_ignored", [False, True])
+@pytest.mark.parametrize("learned", [(0, 1, 2), (1,), (0,)])
+@pytest.mark.parametrize(("tokens", "chunk_size"), [(40, None), (40, 7), (300, None)])
+def test_bfloat16_in_one_chunk_or_many(device, backend, drop_ignored, learned, tokens, chunk_size):
+    inputs = layer(device, (tokens,), 32, 5000, torch.bfloat16)
+    target = torch.randint(5000, (tokens,), device=device)
+    target[1::3] = -100
+    exact = [x.double().requires_grad_() for x in inputs]
+    (unfused(*exact, target, label_smoothing=0.1) / 3).backward()
+
+    inputs[0][1] = math.nan
+    leaves = [inputs[i].requires_grad_() for i in learned]
+    plan = {"chunk_size": chunk_size, "drop_ignored": drop_ignored}
+    loss = fused(*inputs, target, label_smoothing=0.1, dtype=torch.float32, **plan)
+    loss /= 3  # in place, as transformers' Trainer scales it
+    # The first pass uses up what forward prepared, so the second starts again.
+    for _ in range(2):
+        for i, grad in zip(
+            learned, torch.autograd.grad(loss, leaves, retain_graph=True), strict=True
+        ):
+            error = (grad - exact[i].grad).norm() / exact[i].grad.norm()
+            assert grad.dtype == torch.bfloat16 and error <= torch.finfo(torch.bfloat16).eps
+
+
+def test_masked_classes_and_weighted_z_loss_match_cross_entropy(device, backend):
+    inputs, target = layer(device), torch.arange(11, device=device)
+    inputs[2][-3:] = -math.inf
+    options = {"label_smoothing": 0.1, "skip_masked": True, "z_loss": 0.1}
+    options["weight"] = 10 * torch.rand(17, dtype=torch.float64, device=device)
+    actual = loss_and_grads(fused, inputs, target, chunk_size=4, **options)
+    expected = loss_and_grads(lambda *x: cross_entropy(F.linear(*x), target, **options), inputs)
+    assert actual[0].isfinite()
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("drop_ignored", [False, True])
+def test_no_counted_tokens_and_a_normalizer_of_zero(device, backend, drop_ignored):
+    target = torch.full((11,), -100, device=device)
+    results = loss_and_grads(fused, layer(device), target, normalizer=0, drop_ignored=drop_ignored)
+    assert not any(result.any() for result in results)
 
 
 @pytest.mark.parametrize("rows", [0, 3])
@@ -170,6 +215,35 @@ def test_a_half_precision_weight_needs_only_its_sum_and_its_gradient(device, nat
     assert peak <= 3.1 * inputs[1].nbytes
 
 
+@pytest.mark.parametrize("drop_ignored", [False, True])
+@pytest.mark.parametrize("tokens", [64, 256])
+def test_few_bfloat16_tokens_need_no_more_memory_than_eager(device, backend, drop_ignored, tokens):
+    inputs = layer(device, (tokens,), 128, 4008, torch.bfloat16)[:2]
+    target = torch.randint(4008, (tokens,), device=device)
+    target[-1] = -100
+
+    def peak(function, **options):
+        return extra_peak_bytes(lambda: loss_and_grads(function, inputs, target, **options), device)
+
+    eager = peak(lambda input, weight, target: F.cross_entropy(F.linear(input, weight), target))
+    # Both hold the logits and the two gradients. We also have each token's loss and flags.
+    assert peak(linear_cross_entropy, drop_ignored=drop_ignored) <= eager + 16 * tokens
+
+
+@pytest.mark.parametrize("drop_ignored", [False, True])
+def test_compiled_under_autocast_in_one_chunk_or_many(device, compiling_backend, drop_ignored):
+    @torch.autocast(device, torch.bfloat16)
+    def loss(*arguments):
+        return fused(*arguments, drop_ignored=drop_ignored, softcap=5.0, normalizer=9.0)
+
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in (5, 300):
+        inputs = layer(device, (tokens,), dtype=torch.float32)
+        target = torch.randint(17, (tokens,), device=device)
+        target[1] = -100
+        assert_close(*(loss_and_grads(f, inputs, target) for f in (compiled, loss)))
+
+
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_compiled(device, compiling_backend, reduction):
     compiled = torch.compile(fused, fullgraph=True)
@@ -180,11 +254,19 @@ def test_compiled(device, compiling_backend, reduction):
         assert_close(*(loss_and_grads(f, inputs, target, **options) for f in (compiled, unfused)))
 
 
-@pytest.mark.parametrize("reduction", [0, 1])
-def test_opcheck(device, reduction):
-    inputs = [x.requires_grad_() for x in layer(device)]
-    target, wanted = torch.arange(11, device=device), [bool(reduction)] * 3
-    arguments = (*inputs, target, None, wanted, 4, None, None, None, 3, reduction, 0.1, 0.0, 0.0)
+@pytest.mark.parametrize(
+    ("reduction", "dtype", "plan"),
+    [
+        (0, torch.float64, Plan(4, True)),
+        (1, torch.float64, Plan(4, True, True, True, True)),
+        (1, torch.bfloat16, Plan(4, False, True, True, True)),
+        (1, torch.bfloat16, Plan(0, False, wants_logits=True)),
+    ],
+)
+def test_opcheck(device, reduction, dtype, plan):
+    inputs = [x.requires_grad_() for x in layer(device, dtype=dtype)]
+    target, options = torch.arange(11, device=device), Options(3, reduction, 0.1, 0.0, 0.0)
+    arguments = (*inputs, target, None, None, None, None, *options, *plan)
     results = torch.library.opcheck(torch.ops.pyutils.linear_cross_entropy.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 
@@ -200,6 +282,7 @@ def test_func_grad(device, backend):
         ({"linear_weight": torch.zeros(4, 5)}, ValueError, r"linear_weight.*\(4, 5\)"),
         ({"linear_weight": torch.zeros(5, 4).half()}, TypeError, "linear_weight.*float16"),
         ({"linear_bias": torch.zeros(4)}, ValueError, r"linear_bias.*\(5,\)"),
+        ({"drop_ignored": "no"}, ValueError, "drop_ignored"),
         ({"chunk_size": 0}, ValueError, "chunk_size"),
         ({"chunk_size": 2**63}, ValueError, "chunk_size must be at most"),
         ({"target": torch.tensor([0, 1])}, ValueError, "target"),

@@ -1,0 +1,294 @@
+"""A linear layer over a chunk of tokens at a time, forward and backward, for any per-token loss."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pyutils._core import torch_compat
+from pyutils.ops.logits import accumulator, has_op
+
+T = TypeVar("T", bound=NamedTuple)
+
+# Fewer rows than this leave a matmul waiting on memory.
+_FEWEST_ROWS = 256
+_MOST_LOGITS_ON_CPU = 2**25
+_MOST_LOGITS_ELSEWHERE = 2**28
+# Fewer logits than this are not worth a call to the plain-torch loss.
+_FEWEST_LOGITS = 2**15
+
+
+class Layer(NamedTuple):
+    input: Tensor  # (tokens, width)
+    weight: Tensor  # (classes, width)
+    bias: Tensor | None
+
+
+class Plan(NamedTuple):
+    """How to go through the tokens, and which gradients to return."""
+
+    chunk_size: int  # 0 chooses one
+    drop_ignored: bool
+    wants_input: bool = False
+    wants_weight: bool = False
+    wants_bias: bool = False
+    wants_logits: bool = False  # means one chunk, with no token dropped
+
+    @property
+    def wants_gradients(self) -> bool:
+        return self.wants_input or self.wants_weight or self.wants_bias or self.wants_logits
+
+    def wanting(self, needs_grad: Sequence[bool]) -> "Plan":
+        """The plan for an op whose arguments, a layer first, need these gradients."""
+        input, weight, bias, *_ = needs_grad
+        return Plan(self.chunk_size, self.drop_ignored, input, weight, bias)
+
+
+class Gradients(NamedTuple):
+    """Those that are not wanted are empty. Sums over chunks have the accumulator dtype."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor
+    logits: Tensor
+
+
+LAYER_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias"
+PLAN_SCHEMA = (
+    "int chunk_size, bool drop_ignored, "
+    "bool wants_input, bool wants_weight, bool wants_bias, bool wants_logits"
+)
+GRADIENTS_SCHEMA = "Tensor grad_input, Tensor grad_weight, Tensor grad_bias, Tensor grad_logits"
+
+# Which tokens some logits belong to, as an index into anything that has a row for each token.
+Rows = slice | Tensor
+# Records its results for these logits. If gradients are wanted, it overwrites them with theirs.
+Step = Callable[[Tensor, Rows], None]
+
+
+def take(group: type[T], values: Iterator[Any]) -> T:
+    """Name the next few of an op's flat arguments."""
+    return group._make(islice(values, len(group._fields)))
+
+
+def supports(*tensors: Tensor | None) -> bool:
+    """The loop is an opaque op, which subclasses and ``torch.func`` could not see into."""
+    for tensor in tensors:
+        if tensor is not None and type(tensor) not in torch_compat.ORDINARY_TYPES:
+            return False
+    return not torch_compat.transform_is_active()
+
+
+def all_logits(layer: Layer, counted: Tensor) -> Tensor:
+    """The logits in one piece, for autograd to differentiate."""
+    return F.linear(torch.where(counted.unsqueeze(-1), layer.input, 0), layer.weight, layer.bias)
+
+
+def run(layer: Layer, counted: Tensor, plan: Plan, step: Step) -> Gradients:
+    """Hand each chunk's logits to ``step``, and pass their gradient back through the layer.
+
+    The tokens that are not ``counted`` may be left out. If not, ``step`` gives them a gradient of
+    0. Every matmul here has ``out=``, so autocast leaves it alone.
+    """
+    input, weight, bias = layer
+    kept = _dropping_ignored(counted) if plan.drop_ignored else None
+    tokens = len(counted if kept is None else kept)
+    if not tokens:
+        return Gradients(*(grad.zero_() for grad in allocate(layer, plan)))
+
+    def rows_between(start: int, stop: int) -> Rows:
+        return slice(start, stop) if kept is None else kept[start:stop]
+
+    chunk_size = _rows_per_chunk(layer, plan, tokens)
+    step_size = _rows_per_step(layer, plan, chunk_size)
+    # Where they can be, gradients are allocated late, once the first temporaries have gone.
+    grad_input = input.new_empty(input.shape if plan.wants_input and kept is None else 0)
+    grad_weight = input.new_empty(0, dtype=_weight_sum_dtype(layer, plan))
+    grad_bias = _empty_bias_sum(layer, plan).zero_()
+    buffer = input.new_empty(chunk_size, len(weight))
+
+    for start in range(0, tokens, chunk_size):
+        stop = min(start + chunk_size, tokens)
+        rows, logits = rows_between(start, stop), buffer[: stop - start]
+        features = input[rows]
+        if bias is None:
+            torch.mm(features, weight.T, out=logits)
+        else:
+            torch.addmm(bias, features, weight.T, out=logits)
+        for first in range(start, stop, step_size):
+            last = min(first + step_size, stop)
+            step(logits[first - start : last - start], rows_between(first, last))
+
+        if plan.wants_weight:
+            if not plan.drop_ignored:
+                # Ignored tokens may hold NaN. The rows of their gradient are not in use yet.
+                spare = grad_input[rows] if plan.wants_input else None
+                mask, zero = counted[rows].unsqueeze(1), input.new_zeros(())
+                features = torch.where(mask, features, zero, out=spare)
+            if start == 0:
+                grad_weight = grad_weight.new_empty(weight.shape)
+            _add_matmul(grad_weight, logits.T, features, is_first=start == 0)
+        if plan.wants_bias:
+            grad_bias += logits.sum(0)
+        if plan.wants_input and kept is None:
+            torch.mm(logits, weight, out=grad_input[rows])
+        elif plan.wants_input:
+            torch.mm(logits, weight, out=features)
+            if start == 0:
+                grad_input = input.new_zeros(input.shape)
+            grad_input[rows] = features
+    grad_logits = buffer if plan.wants_logits else input.new_empty(0)
+    return Gradients(grad_input, grad_weight, grad_bias, grad_logits)
+
+
+def allocate(layer: Layer, plan: Plan) -> Gradients:
+    """Uninitialised tensors like those that ``run`` returns."""
+    input, weight, _ = layer
+    sum_dtype = _weight_sum_dtype(layer, plan)
+    return Gradients(
+        input.new_empty(input.shape if plan.wants_input else 0),
+        input.new_empty(weight.shape if plan.wants_weight else 0, dtype=sum_dtype),
+        _empty_bias_sum(layer, plan),
+        input.new_empty((input.shape[0], weight.shape[0]) if plan.wants_logits else 0),
+    )
+
+
+def matmul_flops(layer: Layer, counted_rows: Callable[[], Tensor], plan: Plan) -> int:
+    """What ``run`` does. Where the targets hold no data, no token is taken to be dropped."""
+    has_data = type(layer.input) in torch_compat.ORDINARY_TYPES and not layer.input.is_meta
+    tokens = int(counted_rows().sum()) if plan.drop_ignored and has_data else layer.input.shape[0]
+    return 2 * tokens * layer.weight.numel() * (1 + plan.wants_input + plan.wants_weight)
+
+
+def finish(grads: Gradients, plan: Plan, scale: Tensor | None = None) -> list[Tensor | None]:
+    """The layer's gradients in its own dtype, times any 0-d ``scale``. Overwrites ``grads``."""
+    dtype = grads.input.dtype
+    wanted = (plan.wants_input, plan.wants_weight, plan.wants_bias)
+    return [
+        (grad.to(dtype) if scale is None else _scaled(grad, scale, dtype)) if is_wanted else None
+        for grad, is_wanted in zip((grads.input, grads.weight, grads.bias), wanted, strict=True)
+    ]
+
+
+def finish_from_logits(
+    grad_logits: Tensor, layer: Layer, counted_rows: Callable[[], Tensor], plan: Plan, scale: Tensor
+) -> list[Tensor | None]:
+    """Like ``finish``, with no pass over the weight's gradient: the input takes the scale."""
+    dtype = grad_logits.dtype
+    features = _scaled(torch.where(counted_rows().unsqueeze(1), layer.input, 0), scale, dtype)
+    grad_weight = grad_logits.T @ features if plan.wants_weight else None
+    del features
+    grad_input = _scaled(grad_logits @ layer.weight, scale, dtype) if plan.wants_input else None
+    grad_bias = _scaled(grad_logits.sum(0), scale, dtype) if plan.wants_bias else None
+    return [grad_input, grad_weight, grad_bias]
+
+
+def logits_are_smaller_than_sum(layer: Layer, plan: Plan) -> bool:
+    """Whether all the logits take less memory than a float32 sum of the weight's gradient."""
+    if not _trains_16_bits(layer, plan):
+        return False
+    # The CPU leaves some room for the workspace of its matmuls.
+    halves = 3 if layer.input.is_cpu else 4
+    return 2 * layer.input.shape[0] <= halves * _rows_in_weight(layer, plan)
+
+
+def is_one_chunk(layer: Layer, plan: Plan) -> bool:
+    """Goes by shapes alone, as a compiler must, however many tokens are then dropped."""
+    if plan.chunk_size:
+        return layer.input.shape[0] <= plan.chunk_size
+    return (
+        plan.wants_logits
+        or logits_are_smaller_than_sum(layer, plan)
+        or layer.input.shape[0] <= _FEWEST_ROWS
+    )
+
+
+def _dropping_ignored(counted: Tensor) -> Tensor | None:
+    """The positions of the counted tokens, or None for all of them. The host waits for this."""
+    kept = counted.nonzero().squeeze(1)
+    return None if len(kept) == len(counted) else kept
+
+
+def _trains_16_bits(layer: Layer, plan: Plan) -> bool:
+    return (plan.wants_weight or plan.wants_logits) and layer.weight.itemsize == 2
+
+
+def _rows_in_weight(layer: Layer, plan: Plan) -> int:
+    """The size of a chunk that takes as much memory as the weight."""
+    classes, width = layer.weight.shape
+    copies_input = plan.drop_ignored or not plan.wants_input
+    return classes * width // (classes + width) if copies_input else width
+
+
+def _rows_per_chunk(layer: Layer, plan: Plan, tokens: int) -> int:
+    if is_one_chunk(layer, plan):
+        return tokens
+    if plan.chunk_size:
+        return min(plan.chunk_size, tokens)
+    most_logits = _MOST_LOGITS_ON_CPU if layer.input.is_cpu else _MOST_LOGITS_ELSEWHERE
+    limit = max(min(most_logits // len(layer.weight), tokens // 8), _FEWEST_ROWS)
+    if _trains_16_bits(layer, plan) and _matmul_can_widen(layer.input.device):
+        # Each chunk reads and writes the whole sum, so few are best. Casting the sum will need
+        # this much memory in any case.
+        limit = max(limit, _rows_in_weight(layer, plan))
+    return _ceil_div(tokens, _ceil_div(tokens, limit))
+
+
+def _rows_per_step(layer: Layer, plan: Plan, chunk_size: int) -> int:
+    if has_op(layer.input) or not _trains_16_bits(layer, plan):
+        return chunk_size
+    # Plain torch makes several float32 copies of its logits, and these chunks can be large.
+    return max(_ceil_div(chunk_size, 8), _FEWEST_LOGITS // len(layer.weight))
+
+
+def _weight_sum_dtype(layer: Layer, plan: Plan) -> torch.dtype:
+    dtype = layer.weight.dtype
+    return (
+        accumulator(dtype)
+        if _trains_16_bits(layer, plan) and not is_one_chunk(layer, plan)
+        else dtype
+    )
+
+
+def _empty_bias_sum(layer: Layer, plan: Plan) -> Tensor:
+    classes = layer.weight.shape[0] if plan.wants_bias else 0
+    return layer.input.new_empty(classes, dtype=accumulator(layer.input.dtype))
+
+
+def _matmul_can_widen(device: torch.device) -> bool:
+    """Whether a 16-bit matmul can add its result to a float32 tensor."""
+    if device.type == "cuda":
+        return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "meta"
+
+
+def _add_matmul(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
+    beta = 0 if is_first else 1
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, beta=beta)
+    elif _matmul_can_widen(total.device):
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
+    else:
+        # In parts, or the product and its widened copy would each be as large as the weight.
+        for total_part, left_part in zip(total.chunk(8), left.chunk(8), strict=True):
+            add = total_part.copy_ if is_first else total_part.add_
+            add(torch.mm(left_part, right, out=left.new_empty(total_part.shape)))
+
+
+def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """``grad * scale`` in ``dtype``. It may overwrite ``grad``."""
+    # On a GPU, a 0-d scale would be rounded to the dtype of a 16-bit gradient. A 1-d one is not.
+    if type(scale) is not Tensor:  # traced, and the compiler plans the memory
+        return (grad * scale.view(1)).to(dtype)
+    if grad.is_cpu:
+        # Mixing dtypes would make a float32 temporary here.
+        return grad.mul_(scale).to(dtype)
+    out = grad if grad.dtype == dtype else torch.empty_like(grad, dtype=dtype)
+    return torch.mul(grad, scale.view(1), out=out)
+
+
+def _ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
