@@ -44,10 +44,18 @@ def linker_flags(compiler: Path, old_runtime: Path) -> str:
     return f'-L"{folder}" -Wl,--exclude-libs,ALL -s'
 
 
+def drop_search_path(compiler: Path) -> None:
+    """conda's compiler would tell every binary to look for libraries in the compiler's folder."""
+    (specs,) = compiler.glob(f"lib/gcc/{TRIPLE}/*/specs")
+    text = specs.read_text(encoding="utf-8")
+    specs.write_text(text.replace(f"-rpath {compiler}/lib", ""), encoding="utf-8")
+
+
 def main() -> None:
     if shutil.which("micromamba") is None:
         raise SystemExit("building the wheel needs micromamba on PATH, to fetch its compiler")
     compiler = fetch("compiler", "gxx_linux-64=12", "sysroot_linux-64=2.17")
+    drop_search_path(compiler)
     old_runtime = fetch("runtime", "--no-deps", "libstdcxx-ng=7")
     with tempfile.TemporaryDirectory() as scratch:
         run(
