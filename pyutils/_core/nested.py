@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import enum
 from collections import UserDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
@@ -14,23 +15,56 @@ KeyPath = tuple[Hashable, ...]
 Stop = Callable[[Any], bool] | None
 
 
+class Kind(enum.Enum):
+    LEAF = enum.auto()
+    MAPPING = enum.auto()
+    LIST = enum.auto()
+    TUPLE = enum.auto()
+    NAMEDTUPLE = enum.auto()
+    DATACLASS = enum.auto()
+
+
+# Most values are of these types, and asking an abstract base class takes far longer.
+_KINDS: dict[type, Kind] = {dict: Kind.MAPPING, list: Kind.LIST, tuple: Kind.TUPLE} | dict.fromkeys(
+    (torch.Tensor, np.ndarray, int, float, str), Kind.LEAF
+)
+
+
+def classify(node: Any) -> Kind:
+    """Say which kind of container ``node`` is. Every walker in the package asks here."""
+    if (kind := _KINDS.get(type(node))) is not None:
+        return kind
+    if isinstance(node, Mapping):
+        return Kind.MAPPING
+    if isinstance(node, tuple):
+        return Kind.NAMEDTUPLE if hasattr(node, "_make") else Kind.TUPLE
+    if isinstance(node, list):
+        return Kind.LIST
+    return Kind.DATACLASS if dataclasses.is_dataclass(type(node)) else Kind.LEAF
+
+
 def children(node: Any) -> dict[Any, Any] | None:
     """Return a container's items by key, index or field name, or None for a leaf."""
-    if isinstance(node, Mapping):
-        return dict(node)
-    if isinstance(node, (list, tuple)):
-        return dict(enumerate(node))
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    return None
+    match classify(node):
+        case Kind.LEAF:
+            return None
+        case Kind.MAPPING:
+            return dict(node)
+        case Kind.DATACLASS:
+            return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+        case _:
+            return dict(enumerate(node))
 
 
 def rebuild(node: Any, items: dict[Any, Any]) -> Any:
     """Return a container like ``node`` that holds ``items``, keyed as `children` keys them."""
-    if isinstance(node, (list, tuple)):
-        return getattr(node, "_make", type(node))(list(items.values()))
-    if not isinstance(node, Mapping):
-        return with_fields(node, items)
+    match classify(node):
+        case Kind.LIST | Kind.TUPLE:
+            return type(node)(list(items.values()))
+        case Kind.NAMEDTUPLE:
+            return node._make(items.values())
+        case Kind.DATACLASS:
+            return with_fields(node, items)
     if not isinstance(node, (dict, UserDict)):
         return items  # A copy of an unknown mapping may share its storage with the original.
     result = copy.copy(node)
