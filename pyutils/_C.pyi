@@ -2,6 +2,7 @@ import enum
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,7 +63,7 @@ def try_cross_entropy_backward(
     /,
 ) -> bool: ...
 
-_Layout = tuple[int, bool, bool, int, int, bool]
+_Layout = tuple[int, bool, bool, int, int, bool, int, bool, torch.dtype | None]
 
 class Column:
     @property
@@ -85,4 +86,14 @@ def try_join(
 ) -> Tensor | None: ...
 def try_split_dicts(samples: object, /) -> dict[Hashable, Sequence[Any]] | None: ...
 def map_pages(address: int, size: int, /) -> None: ...
-def write_mask(out: Tensor, lengths: Sequence[int], pad_left: bool, /) -> None: ...
+def write_mask(out: Tensor, lengths: Sequence[int], pad_left: bool, /) -> bool: ...
+def mark_sequences(
+    lengths: Sequence[int],
+    positions: Tensor,
+    sequence_ids: Tensor,
+    offsets: Tensor,
+    labels: Tensor | None,
+    ignored: int,
+    /,
+) -> None: ...
+def best_fit(lengths: np.ndarray, capacity: int, max_count: int, /) -> np.ndarray: ...

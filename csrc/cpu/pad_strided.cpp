@@ -60,13 +60,15 @@ class Writer {
   // [begin, end) counts steps through one padded source after another.
   void write_in_turn(int64_t begin, int64_t end) const {
     const bool padded = args_.arrangement != Arrangement::EndToEnd;
-    for (int64_t i = 0, before = 0; before < end; ++i) {
+    int64_t before = 0;
+    for (int64_t i = 0; i < args_.source_count && before < end; ++i) {
       const int64_t length = padded ? args_.shape[0] : args_.sources[i].shape[0];
       const int64_t from = std::max<int64_t>(begin - before, 0);
       const int64_t to = std::min(end - before, length);
       if (from < to) write(args_.out + before * step_bytes_, args_.sources[i], length, from, to);
       before += length;
     }
+    if (before < end) fill_steps(args_.out, std::max(before, begin), end);
   }
 
   // [begin, end) are steps of every source. Tiles keep the output in cache between sources.
@@ -87,7 +89,7 @@ class Writer {
   void write(char* out, const StridedSource& source, int64_t length, int64_t from,
              int64_t to) const {
     const bool empty = std::count(source.shape, source.shape + args_.ndim, 0) > 0;
-    const int64_t start = args_.pad_left ? length - source.shape[0] : 0;
+    const int64_t start = args_.left_dim == 0 ? length - source.shape[0] : 0;
     const auto [first, last] = RealSteps(from, to, start, empty ? 0 : source.shape[0]);
     fill_steps(out, from, first);
     if (first < last) copy_steps(out + first * strides_[0], source, first - start, last - first);
@@ -115,21 +117,27 @@ class Writer {
     while (count > 0 && axes[count - 1].from == run && axes[count - 1].to == run) {
       run *= axes[--count].size;
     }
-    copy_runs(out, source.data + first * source.strides[0], axes, count, run);
+    const int64_t lead = args_.left_dim > 0 ? leading_bytes(source, args_.left_dim) : 0;
+    copy_runs(out + lead, source.data + first * source.strides[0], axes, count, run);
     for (int64_t t = 0; last_ragged > 0 && t < steps; ++t) {
-      fill_margins(out + t * strides_[0], source.shape + 1, args_.shape + 1, step_bytes_,
-                   last_ragged);
+      fill_margins(out + t * strides_[0], source, 1, last_ragged);
     }
   }
 
-  // Fills what a source of `sizes` leaves uncovered in the next `count` dimensions of `shape`.
-  void fill_margins(char* out, const int64_t* sizes, const int64_t* shape, int64_t bytes,
-                    int count) const {
-    const int64_t stride = bytes / shape[0];
-    for (int64_t i = 0; count > 1 && i < sizes[0]; ++i) {
-      fill_margins(out + i * stride, sizes + 1, shape + 1, stride, count - 1);
+  int64_t leading_bytes(const StridedSource& source, int d) const {
+    return d == args_.left_dim ? (args_.shape[d] - source.shape[d]) * strides_[d] : 0;
+  }
+
+  // Fills what the source leaves uncovered in the dimensions from `d` to `last`.
+  void fill_margins(char* out, const StridedSource& source, int d, int last) const {
+    const int64_t lead = leading_bytes(source, d);
+    const int64_t covered = lead + source.shape[d] * strides_[d];
+    fill_(out, lead);
+    const bool goes_deeper = d < std::min(last, kMaxPadDims - 1);  // a bound that GCC can see
+    for (int64_t i = 0; goes_deeper && i < source.shape[d]; ++i) {
+      fill_margins(out + lead + i * strides_[d], source, d + 1, last);
     }
-    fill_(out + sizes[0] * stride, bytes - sizes[0] * stride);
+    fill_(out + covered, args_.shape[d] * strides_[d] - covered);
   }
 
   const StridedPadArgs& args_;

@@ -19,11 +19,12 @@ enum class Arrangement { BatchFirst, StepsFirst, EndToEnd };
 struct StridedPadArgs {
   const StridedSource* sources;
   int64_t source_count;
-  int ndim;              // of each source; at least 1
-  const int64_t* shape;  // of a padded source, or for EndToEnd of the whole output
-  char* out;             // contiguous
+  int ndim;  // of each source; at least 1
+  const int64_t*
+      shape;  // of a padded source, or for EndToEnd of the whole output, padded at its end
+  char* out;  // contiguous
   Arrangement arrangement;
-  bool pad_left;  // in the first dimension; the others are padded at their end
+  int left_dim;  // the dimension that is padded at its start, or -1
   const unsigned char (&fill)[16];
   int64_t element_size;
 };

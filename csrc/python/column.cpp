@@ -7,6 +7,7 @@
 
 #include "ops/backend.h"
 #include "python/array_reader.h"
+#include "python/cast.h"
 #include "python/number_reader.h"
 #include "python/profiler.h"
 #include "python/tensor_reader.h"
@@ -18,6 +19,9 @@ namespace {
 
 // Other threads may keep the GIL for milliseconds, so a short copy does not let go of it.
 constexpr int64_t kBytesWorthReleasingGil = 1 << 20;
+
+// Python casts a larger sample, on all threads, and reports a lack of memory in torch's way.
+constexpr double kMaxCastElements = 1 << 24;
 
 // The references are kept for the life of the process.
 py::handle cpu_device;
@@ -63,6 +67,17 @@ void Column::init() {
   dtype_and_device = py::make_tuple(intern("dtype"), intern("device")).release();
 }
 
+std::optional<DLDataType> Column::find_dtype(py::handle dtype) {
+  for (const uint8_t code : {kDLInt, kDLFloat, kDLBool, kDLBfloat, kDLUInt}) {
+    for (const uint8_t bits : {64, 32, 16, 8}) {
+      const DLDataType found{code, bits, 1};
+      const bool is_real = dispatch_real(found, [](auto) { return true; });
+      if (is_real && find_torch_dtype(found).is(dtype)) return found;
+    }
+  }
+  return std::nullopt;
+}
+
 std::optional<Column> Column::read(py::handle samples, const Layout& layout, Scope scope) {
   PyObject* sequence = samples.ptr();
   if (!PyList_CheckExact(sequence) && !PyTuple_CheckExact(sequence)) return std::nullopt;
@@ -85,27 +100,43 @@ std::optional<Column> Column::read(py::handle samples, const Layout& layout, Sco
   return column;
 }
 
+bool Column::settle_dim() {
+  if (ndim_ == 0) return true;
+  if (layout_.dim < -ndim_ || layout_.dim >= ndim_) return false;
+  dim_ = layout_.dim < 0 ? layout_.dim + ndim_ : layout_.dim;
+  return true;
+}
+
 bool Column::read_numbers() {
-  NumberBox box;
+  NumberBox box{.max_volume = kMaxListValues / std::ssize(samples_)};
   for (const Sample& sample : samples_) {
     PyObject* object = sample.object.ptr();
-    const bool is_list = PyList_CheckExact(object);
-    if (PyTuple_Check(object) || (is_list && layout_.join != Join::PadAll)) return false;
+    if (PyTuple_Check(object) || (PyList_CheckExact(object) && !layout_.is_general())) return false;
     if (!box.add(object)) return false;
-    sources_.push_back(
-        {nullptr, {is_list ? std::min<int64_t>(Py_SIZE(object), layout_.max_length) : 1}, {}});
   }
-  if (box.ndim != box.list_dims) return false;
   ndim_ = box.ndim;
+  if (ndim_ != box.list_dims || !settle_dim()) return false;
   std::copy_n(box.shape, ndim_, shape_);
+  shape_[dim_] = std::min(shape_[dim_], layout_.max_length);
 
   dtype_ = box.kind == NumberKind::Bool  ? DLDataType{kDLBool, 8, 1}
            : box.kind == NumberKind::Int ? DLDataType{kDLInt, 64, 1}
                                          : DLDataType{kDLFloat, 64, 1};
-  if (box.kind == NumberKind::Float && layout_.join == Join::PadAll) {
-    const py::object wanted = get_default_dtype();
-    if (!wanted.is(find_torch_dtype(dtype_))) dtype_.bits = 32;
-    if (!wanted.is(find_torch_dtype(dtype_))) return false;
+  const bool changes_dtype = layout_.dtype && *layout_.dtype != dtype_;
+  int64_t total = 0;
+  for (const Sample& sample : samples_) {
+    if (changes_dtype && !numbers_fit(sample.object.ptr(), *layout_.dtype)) return false;
+    const int64_t length = ndim_ == 0 ? 1 : longest_list(sample.object.ptr(), dim_);
+    total += sources_.emplace_back().shape[dim_] = std::min(length, layout_.max_length);
+  }
+  if (layout_.is_end_to_end()) shape_[0] = total;
+
+  if (layout_.dtype) {
+    dtype_ = *layout_.dtype;
+  } else if (box.kind == NumberKind::Float && layout_.is_general()) {
+    const std::optional<DLDataType> wanted = find_dtype(get_default_dtype());
+    if (!wanted) return false;
+    dtype_ = *wanted;
   }
   return true;
 }
@@ -130,6 +161,7 @@ bool Column::read_buffer(size_t index) {
     dtype = tensor.dtype;
     device = tensor.device;
     sample.holder = Holder::Tensor;
+    sample.start = tensor.data;
     sample.span = span_in_bytes(tensor);
     source.data = static_cast<const char*>(tensor.data);
     for (int d = 0; d < ndim; ++d) {
@@ -146,13 +178,43 @@ bool Column::read_buffer(size_t index) {
     }
     sample.holder = Holder::Array;
   }
-  if (ndim == 0) source.shape[0] = 1;
-  if (ndim > 0) source.shape[0] = std::min(source.shape[0], layout_.max_length);
+  if (index == 0) {
+    ndim_ = ndim;
+    dtype_ = layout_.dtype.value_or(dtype);
+    device_ = device;
+    if (!settle_dim()) return false;
+  }
+  if (ndim != ndim_ || !same(device, device_)) return false;
+  cut(source);
+  return dtype == dtype_ || (layout_.dtype && on_cpu() && cast(index, dtype));
+}
 
-  if (index > 0) return ndim == ndim_ && dtype == dtype_ && same(device, device_);
-  ndim_ = ndim;
-  dtype_ = dtype;
-  device_ = device;
+void Column::cut(cpu::StridedSource& source) const {
+  if (ndim_ == 0) source.shape[0] = 1;
+  const int64_t excess = source.shape[dim_] - layout_.max_length;
+  if (ndim_ == 0 || excess <= 0) return;
+  source.shape[dim_] = layout_.max_length;
+  if (layout_.cut_left) source.data += excess * source.strides[dim_];
+}
+
+// Done while reading, so that Python can still be asked to name a value that does not fit.
+bool Column::cast(size_t index, DLDataType from) {
+  cpu::StridedSource& source = sources_[index];
+  double elements = 1;
+  for (int d = 0; d < ndim_; ++d) elements *= std::max<int64_t>(source.shape[d], 1);
+  // Asking about a gradient may have run Python code since the sample was read.
+  const Sample& sample = samples_[index];
+  const bool gone = sample.holder == Holder::Tensor &&
+                    !still_holds(sample.object.ptr(), sample.start, sample.span);
+  if (gone || elements > kMaxCastElements) return false;
+
+  char* data = casts_.emplace_back(new char[static_cast<int64_t>(elements) * element_size()]).get();
+  if (!cast_elements(source, ndim_, from, dtype_, data)) return false;
+  samples_[index].holder = Holder::Cast;
+  source.data = data;
+  for (int64_t d = ndim_ - 1, stride = element_size(); d >= 0; stride *= source.shape[d--]) {
+    source.strides[d] = stride;
+  }
   return true;
 }
 
@@ -164,13 +226,13 @@ bool Column::take_shape(const cpu::StridedSource& source, bool first) {
   }
   for (int d = 1; d < ndim_; ++d) {
     if (source.shape[d] == shape_[d]) continue;
-    if (layout_.join != Join::PadAll) return false;
+    if (!layout_.is_general()) return false;
     shape_[d] = std::max(shape_[d], source.shape[d]);
     flat_ = false;
   }
   if (ndim_ == 0) return true;
   if (layout_.join == Join::Stack) return source.shape[0] == shape_[0];
-  if (layout_.join == Join::Concatenate) {
+  if (layout_.is_end_to_end()) {
     return !__builtin_add_overflow(shape_[0], source.shape[0], &shape_[0]);
   }
   shape_[0] = std::max(shape_[0], source.shape[0]);
@@ -182,21 +244,23 @@ bool Column::settle_shape() {
     shape_[0] = 1;
     return layout_.takes_scalars;
   }
-  // On a GPU there is only the kernel for flat samples.
-  if (layout_.join == Join::Concatenate) return on_cpu();
-  if (!on_cpu() && !flat_) return false;
-  shape_[0] = std::min(shape_[0], layout_.max_length);
-  if (layout_.multiple_of == 1) return true;
-  const int64_t missing =
-      (layout_.multiple_of - shape_[0] % layout_.multiple_of) % layout_.multiple_of;
-  return !__builtin_add_overflow(shape_[0], missing, &shape_[0]);
+  if (layout_.multiple_of > 1) {
+    int64_t& length = shape_[dim_];
+    const int64_t missing =
+        (layout_.multiple_of - length % layout_.multiple_of) % layout_.multiple_of;
+    if (__builtin_add_overflow(length, missing, &length)) return false;
+    flat_ = flat_ && (dim_ == 0 || missing == 0);
+  }
+  flat_ = flat_ && !layout_.is_end_to_end();
+  return flat_ || on_cpu();  // on a GPU there is only the kernel for flat samples
 }
 
 Column::Sizes Column::result_sizes() const {
   Sizes sizes{};
-  const bool gains_dim = ndim_ == 0 || layout_.join != Join::Concatenate;
+  const bool one_row = ndim_ > 0 && layout_.join == Join::Pack;
+  const bool gains_dim = ndim_ == 0 || one_row || !layout_.is_end_to_end();
   sizes.count = ndim_ + gains_dim;
-  sizes.values[0] = samples_.size();
+  sizes.values[0] = one_row ? 1 : samples_.size();
   std::copy_n(shape_, ndim_, sizes.values + gains_dim);
   if (gains_dim && ndim_ > 0 && !layout_.batch_first) std::swap(sizes.values[0], sizes.values[1]);
   return sizes;
@@ -236,22 +300,23 @@ py::object Column::allocate() const {
 
 std::vector<int64_t> Column::lengths() const {
   std::vector<int64_t> result;
-  for (const cpu::StridedSource& source : sources_) result.push_back(source.shape[0]);
+  for (const cpu::StridedSource& source : sources_) result.push_back(source.shape[dim_]);
   return result;
 }
 
 bool Column::is_unchanged(size_t index) const {
   const Sample& sample = samples_[index];
   const cpu::StridedSource& source = sources_[index];
+  if (sample.holder == Holder::Cast) return true;
   if (sample.holder == Holder::Tensor) {
-    return still_holds(sample.object.ptr(), source.data, sample.span);
+    return still_holds(sample.object.ptr(), sample.start, sample.span);
   }
   cpu::StridedSource now;
   int ndim = 0;
   DLDataType dtype;
-  if (!read_array(sample.object, now, ndim, dtype)) return false;
-  if (ndim > 0) now.shape[0] = std::min(now.shape[0], layout_.max_length);
-  return now.data == source.data && ndim == ndim_ && dtype == dtype_ &&
+  if (!read_array(sample.object, now, ndim, dtype) || ndim != ndim_) return false;
+  cut(now);
+  return now.data == source.data && dtype == dtype_ &&
          std::equal(now.shape, now.shape + ndim, source.shape) &&
          std::equal(now.strides, now.strides + ndim, source.strides);
 }
@@ -277,12 +342,25 @@ void Column::write(py::handle out, std::string_view fill) const {
   if (bytes == 0) return;
 
   char* data = static_cast<char*>(target.data);
-  if (samples_[0].holder != Holder::Numbers) return write_buffers(data, pattern, bytes);
-  const NumberTarget numbers{dtype_, ndim_, shape_, layout_.pad_left, pattern};
-  const int64_t sample_bytes = bytes / samples_.size();
-  for (size_t i = 0; i < samples_.size(); ++i, data += sample_bytes) {
-    PyObject* sample = samples_[i].object.ptr();
-    if (!write_numbers(sample, sources_[i].shape[0], numbers, data)) report_change(i);
+  if (samples_[0].holder == Holder::Numbers) return write_lists(data, pattern, bytes);
+  write_buffers(data, pattern, bytes);
+}
+
+void Column::write_lists(char* out, const Fill& fill, int64_t bytes) const {
+  int64_t shape[cpu::kMaxPadDims];
+  std::copy_n(shape_, cpu::kMaxPadDims, shape);
+  const NumberTarget target{
+      dtype_, ndim_, shape, dim_, layout_.max_length, layout_.cut_left, layout_.pad_left, fill};
+  const bool end_to_end = ndim_ > 0 && layout_.is_end_to_end();
+  const size_t count = samples_.size();
+  const int64_t step_bytes = bytes / shape_[0] / (end_to_end ? 1 : count);
+  int64_t written = 0;
+  for (size_t i = 0; i < count; ++i, written += shape[0]) {
+    // End to end, the last sample takes whatever padding there is.
+    if (end_to_end) shape[0] = i + 1 < count ? sources_[i].shape[0] : shape_[0] - written;
+    if (!write_numbers(samples_[i].object.ptr(), target, out + written * step_bytes)) {
+      report_change(i);
+    }
   }
 }
 
@@ -295,8 +373,7 @@ void Column::write_buffers(char* out, const Fill& fill, int64_t bytes) const {
   std::optional<py::gil_scoped_release> released;
   if (bytes >= kBytesWorthReleasingGil) released.emplace();
 
-  const bool end_to_end = ndim_ > 0 && layout_.join == Join::Concatenate;
-  if (flat_ && !end_to_end) {
+  if (flat_) {
     std::vector<PadSource> flat(count);
     for (int64_t i = 0; i < count; ++i) flat[i] = {sources_[i].data, sources_[i].shape[0]};
     PadArgs args{flat.data(),
@@ -305,7 +382,7 @@ void Column::write_buffers(char* out, const Fill& fill, int64_t bytes) const {
                  shape_[0],
                  bytes / (count * shape_[0]),
                  layout_.batch_first,
-                 layout_.pad_left,
+                 layout_.pad_left && dim_ == 0,
                  {},
                  element_size()};
     std::memcpy(args.fill, fill, sizeof(fill));
@@ -313,11 +390,11 @@ void Column::write_buffers(char* out, const Fill& fill, int64_t bytes) const {
     return;
   }
   using cpu::Arrangement;
-  const Arrangement arrangement = end_to_end            ? Arrangement::EndToEnd
-                                  : layout_.batch_first ? Arrangement::BatchFirst
-                                                        : Arrangement::StepsFirst;
-  cpu::pad_strided({sources_.data(), count, ndim_, shape_, out, arrangement, layout_.pad_left, fill,
-                    element_size()});
+  const Arrangement arrangement = layout_.is_end_to_end() ? Arrangement::EndToEnd
+                                  : layout_.batch_first   ? Arrangement::BatchFirst
+                                                          : Arrangement::StepsFirst;
+  cpu::pad_strided({sources_.data(), count, ndim_, shape_, out, arrangement,
+                    layout_.pad_left ? dim_ : -1, fill, element_size()});
 }
 
 }  // namespace pyutils

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cstring>
 #include <span>
-#include <type_traits>
+
+#include "python/cast.h"
 
 namespace pyutils {
 namespace {
@@ -44,24 +45,41 @@ inline NumberKind kind_of(PyObject* object) {
   return PyBool_Check(object) ? NumberKind::Bool : NumberKind::None;
 }
 
+// Calls `body` with the number as an int64_t or a double. False if `object` is not one.
+template <class Body>
+inline bool visit_number(PyObject* object, Body body) {
+  if (int64_t whole = 0; PyLong_CheckExact(object)) return read_int(object, whole) && body(whole);
+  if (PyFloat_CheckExact(object)) return body(PyFloat_AS_DOUBLE(object));
+  return PyBool_Check(object) && body(int64_t{object == Py_True});
+}
+
 template <class T>
-inline bool read_number(PyObject* object, T& value) {
-  if (std::is_floating_point_v<T> && PyFloat_CheckExact(object)) {
-    value = static_cast<T>(PyFloat_AS_DOUBLE(object));
+inline bool read_number(PyObject* object, T& out) {
+  return visit_number(object, [&](auto value) {
+    store(value, out);
     return true;
-  }
-  if (int64_t whole = 0; !std::is_same_v<T, bool> && PyLong_CheckExact(object)) {
-    if (!read_int(object, whole)) return false;
-    value = static_cast<T>(whole);
-    return true;
-  }
-  value = object == Py_True;
-  return PyBool_Check(object);
+  });
+}
+
+template <class T>
+bool all_fit(PyObject* object) {
+  if (is_sequence(object)) return std::ranges::all_of(items_of(object), all_fit<T>);
+  T unused;
+  return visit_number(object, [&](auto value) { return store(value, unused); });
+}
+
+double volume_of(const int64_t (&shape)[cpu::kMaxPadDims]) {
+  double volume = 1;
+  for (const int64_t size : shape) volume *= std::max<int64_t>(size, 1);
+  return volume;
 }
 
 // The sample may have changed since it was measured, so every size and type is checked again.
 template <class T>
 bool write_items(std::span<PyObject*> items, int depth, const NumberTarget& target, T* out) {
+  if (depth == target.dim && std::ssize(items) > target.max_length) {
+    items = target.cut_left ? items.last(target.max_length) : items.first(target.max_length);
+  }
   const int64_t count = items.size();
   const int64_t spare = target.shape[depth] - count;
   if (spare < 0) return false;
@@ -69,8 +87,8 @@ bool write_items(std::span<PyObject*> items, int depth, const NumberTarget& targ
   for (int d = depth + 1; d < target.ndim; ++d) step *= target.shape[d];
 
   T fill;
-  std::memcpy(&fill, target.fill, sizeof(T));
-  const bool left = depth == 0 && target.pad_left;
+  std::memcpy(static_cast<void*>(&fill), target.fill, sizeof(T));
+  const bool left = depth == target.dim && target.pad_left;
   std::fill_n(out + (left ? 0 : count * step), spare * step, fill);
   if (left) out += spare * step;
 
@@ -87,13 +105,6 @@ bool write_items(std::span<PyObject*> items, int depth, const NumberTarget& targ
   return true;
 }
 
-template <class T>
-bool write_sample(PyObject* sample, int64_t length, const NumberTarget& target, char* out) {
-  if (target.ndim == 0) return read_number(sample, *reinterpret_cast<T*>(out));
-  if (!is_sequence(sample) || Py_SIZE(sample) < length) return false;
-  return write_items(items_of(sample).first(length), 0, target, reinterpret_cast<T*>(out));
-}
-
 }  // namespace
 
 bool NumberBox::add(PyObject* sample, int depth) {
@@ -101,7 +112,10 @@ bool NumberBox::add(PyObject* sample, int depth) {
   if (is_sequence(sample)) {
     if (depth == cpu::kMaxPadDims) return false;
     const std::span<PyObject*> items = items_of(sample);
-    shape[depth] = std::max<int64_t>(shape[depth], items.size());
+    if (std::ssize(items) > shape[depth]) {
+      shape[depth] = items.size();
+      if (volume_of(shape) > max_volume) return false;
+    }
     list_dims = std::max(list_dims, ++depth);
     if (items.empty() || is_sequence(items[0])) {
       return std::all_of(items.begin(), items.end(),
@@ -121,11 +135,23 @@ bool NumberBox::add(PyObject* sample, int depth) {
   return true;
 }
 
-bool write_numbers(PyObject* sample, int64_t length, const NumberTarget& target, char* out) {
-  if (target.dtype.code == kDLBool) return write_sample<bool>(sample, length, target, out);
-  if (target.dtype.code == kDLInt) return write_sample<int64_t>(sample, length, target, out);
-  return target.dtype.bits == 32 ? write_sample<float>(sample, length, target, out)
-                                 : write_sample<double>(sample, length, target, out);
+int64_t longest_list(PyObject* sample, int depth) {
+  if (depth == 0) return Py_SIZE(sample);
+  int64_t longest = 0;
+  for (PyObject* row : items_of(sample)) longest = std::max(longest, longest_list(row, depth - 1));
+  return longest;
+}
+
+bool numbers_fit(PyObject* sample, DLDataType dtype) {
+  return dispatch_real(dtype, [&]<class T>(T) { return all_fit<T>(sample); });
+}
+
+bool write_numbers(PyObject* sample, const NumberTarget& target, char* out) {
+  return dispatch_real(target.dtype, [&]<class T>(T) {
+    T* values = reinterpret_cast<T*>(out);
+    if (target.ndim == 0) return read_number(sample, *values);
+    return is_sequence(sample) && write_items(items_of(sample), 0, target, values);
+  });
 }
 
 }  // namespace pyutils

@@ -1,17 +1,11 @@
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
+from pyutils._core.nested import Kind, classify
 from pyutils.collate._joiner import Joiner
 from pyutils.collate._layout import Join, Layout
 from pyutils.collate._padding import ZERO
-from pyutils.collate._structure import (
-    Path,
-    Samples,
-    as_samples,
-    is_namedtuple,
-    is_sequence,
-    split_sequences,
-)
+from pyutils.collate._structure import Path, Samples, as_samples, is_sequence
 
 _PAD, _STACK, _CONCATENATE = Layout(Join.PAD), Layout(Join.STACK), Layout(Join.CONCATENATE)
 
@@ -53,21 +47,19 @@ def _collate(
     if path and (out := joiner.try_join(samples, layout, ZERO)) is not None:
         return out
     first = samples[0]
-    if isinstance(first, (str, bytes)):
-        return samples
-    if isinstance(first, (dict, Mapping)):
-        return {
-            key: _collate(column, (*path, key), joiner, layout, list_layout)
-            for key, column in joiner.split_mappings(samples, path).items()
-        }
-    if not is_sequence(first):
-        return joiner.join(samples, layout, ZERO, path)
-    if not is_namedtuple(first):
+    kind = classify(first)
+    if kind is not Kind.MAPPING and kind is not Kind.NAMEDTUPLE:
+        if isinstance(first, (str, bytes)):
+            return samples
+        if not is_sequence(first):
+            return joiner.join(samples, layout, ZERO, path)
         if list_layout is None:
             return samples
-        layout = list_layout
-    fields = [
-        _collate(column, (*path, key), joiner, layout, list_layout)
-        for key, column in split_sequences(samples, path).items()
-    ]
-    return first._make(fields) if is_namedtuple(first) else fields
+        kind, layout = Kind.LIST, list_layout
+    fields = {
+        key: _collate(column, (*path, key), joiner, layout, list_layout)
+        for key, column in joiner.split(kind, samples, path).items()
+    }
+    if kind is Kind.MAPPING:
+        return fields
+    return first._make(fields.values()) if kind is Kind.NAMEDTUPLE else list(fields.values())

@@ -11,8 +11,17 @@ from torch import Tensor
 
 from pyutils._core import torch_compat
 from pyutils._core.layout import outruns_its_storage
-from pyutils.collate._layout import Join, Layout
-from pyutils.collate._structure import Path, Samples, check_depth, name_field, name_sample
+from pyutils.collate._layout import NO_LIMIT, Layout
+from pyutils.collate._padding import find_misfit
+from pyutils.collate._structure import (
+    MAX_DEPTH,
+    Path,
+    Samples,
+    check_depth,
+    check_size,
+    name_field,
+    name_sample,
+)
 from pyutils.ops.pad import concatenate
 
 # A tensor, or a list whose rows may differ in shape. An empty list has no dtype and fits any shape.
@@ -28,9 +37,11 @@ def python_numbers_to_tensor(values: Sequence[Any], layout: Layout) -> Tensor | 
     types = set(map(type, values))
     if not types or not types.issubset(_PYTHON_NUMBERS):
         return None
-    if len(types) > 1 and any(type(v) is int and not -(2**63) <= v < 2**63 for v in values):
+    limit = 2**63 if layout.dtype is None else 2**53
+    if len(types) > 1 and any(type(v) is int and not -limit <= v < limit for v in values):
         return None  # beside a float, torch would round it without a word
-    real = torch.get_default_dtype() if layout.join == Join.PAD_ALL else torch.float64
+    is_final = layout.is_general and layout.dtype is None
+    real = torch.get_default_dtype() if is_final else torch.float64
     if complex in types:
         dtype = torch.complex128 if real == torch.float64 else torch.complex64
     else:
@@ -71,7 +82,7 @@ def _read(value: Any, layout: Layout, where: str, depth: int = 0) -> Ragged:
             if (number := python_numbers_to_tensor([kind(value)], layout)) is None:
                 raise ValueError(f"{where} has an integer that int64 cannot hold")
             return number[0]
-    if layout.join != Join.PAD_ALL or not isinstance(value, (list, tuple) if depth else list):
+    if not layout.is_general or not isinstance(value, (list, tuple) if depth else list):
         raise TypeError(f"{where} has a value of type {type(value).__name__}, not a numeric one")
     check_depth(depth, where)
     items = list(value)
@@ -131,7 +142,10 @@ class Converted:
 
     def __init__(self, samples: Samples, layout: Layout, path: Path) -> None:
         self.values: list[Ragged] = list(samples)
-        eager = torch_compat.is_eager()
+        self._layout, self._path = layout, path
+        self._eager = eager = torch_compat.is_eager()
+        if layout.is_general and any(isinstance(sample, list) for sample in samples):
+            check_size(samples, path)
         # The first of each group is examined for all, as most fields are just one group.
         self._groups = (eager and _group_tensors(self.values)) or [
             [i] for i in range(len(self.values))
@@ -148,7 +162,9 @@ class Converted:
         # `torch.tensor([])` is a float tensor on the CPU only for want of anything in it.
         voters = [(i, t) for i, t in tensors if not (_is_blank(t) and t.is_floating_point())]
         voters = voters or tensors
-        self.dtype = _promote([tensor.dtype for _, tensor in voters], path) if voters else None
+        self.dtype = layout.dtype
+        if self.dtype is None and voters:
+            self.dtype = _promote([tensor.dtype for _, tensor in voters], path)
         self.device = voters[0][1].device if voters else torch.device("cpu")
         for index, tensor in voters:
             if tensor.device != self.device:
@@ -166,36 +182,69 @@ class Converted:
                     f"where sample {ranks[0][0]} has {self.rank}"
                 )
 
+        if not ranks and self.rank:  # with nothing in it, the field has whatever rank `dim` needs
+            self.rank = max(self.rank, min(layout.dim + 1, MAX_DEPTH), min(-layout.dim, MAX_DEPTH))
+        if self.rank and not -self.rank <= layout.dim < self.rank:
+            raise ValueError(
+                f"dim={layout.dim} is out of range for {name_field(path)}, "
+                f"whose samples have {self.rank} dimensions"
+            )
+        self.dim = layout.dim % max(self.rank, 1)
+
     def tensors(self, fill: Tensor) -> list[Tensor]:
-        """The samples in the dtype of ``fill``, which pads the rows of a ragged one."""
+        """The samples, cut and in the dtype of ``fill``, which pads the rows of a ragged one."""
         tensors: list[Any] = self.values.copy()
+        cuts = self._layout.max_length != NO_LIMIT
         for group in self._groups:
             for index in group:
-                tensors[index] = self._densify(self.values[index], self.rank, fill)
-                if tensors[index] is self.values[index]:
+                tensors[index] = self._densify(self.values[index], 0, fill, index)
+                if tensors[index] is self.values[index] and not cuts:
                     break  # then the rest of the group needs nothing either
         return tensors
 
-    def _densify(self, value: Ragged, rank: int, fill: Tensor) -> Tensor:
+    def _densify(self, value: Ragged, depth: int, fill: Tensor, index: int) -> Tensor:
+        """``value`` lies at ``depth`` in sample ``index``."""
+        rank, dim = self.rank - depth, self.dim - depth
         if isinstance(value, Tensor):
+            value = self._cut(value if value.dim() == rank else value.reshape((0,) * rank), dim)
             if value.dtype != fill.dtype or value.device != self.device:
+                self._require_fit(value, index)
                 value = value.to(self.device, fill.dtype)
-            return value if value.dim() == rank else value.reshape((0,) * rank)
+            return value
         if not value:
             return fill.new_empty((0,) * rank, device=self.device)
-        rows = [self._densify(row, rank - 1, fill) for row in value]
-        shape = bounding_shape(rows)
-        return concatenate([grow(row, shape, fill)[None] for row in rows])
+        rows = [self._densify(row, depth + 1, fill, index) for row in value]
+        shape, left_dim = bounding_shape(rows), dim - 1 if self._layout.pad_left else None
+        return self._cut(concatenate([grow(row, shape, fill, left_dim)[None] for row in rows]), dim)
+
+    def _cut(self, tensor: Tensor, dim: int) -> Tensor:
+        limit = self._layout.max_length
+        if limit == NO_LIMIT or not 0 <= dim < tensor.dim() or tensor.shape[dim] <= limit:
+            return tensor
+        return tensor.narrow(dim, -limit if self._layout.cut_left else 0, limit)
+
+    def _require_fit(self, tensor: Tensor, index: int) -> None:
+        dtype = self._layout.dtype
+        # On a GPU, looking at the values would make the host wait.
+        if dtype is None or dtype == tensor.dtype or not (self._eager and tensor.is_cpu):
+            return
+        if (value := find_misfit(tensor, dtype)) is not None:
+            where = name_sample(index, self._path)
+            raise ValueError(f"{where} has the value {value!r}, which {dtype} cannot hold")
 
 
 def bounding_shape(tensors: Sequence[Tensor]) -> tuple[int, ...]:
     return tuple(map(max, zip(*(tensor.shape for tensor in tensors), strict=True)))
 
 
-def grow(tensor: Tensor, shape: tuple[int, ...], fill: Tensor) -> Tensor:
-    """``tensor``, padded at the end of each dimension to ``shape``."""
-    if tensor.shape == shape:
+def grow(tensor: Tensor, shape: Sequence[int], fill: Tensor, left_dim: int | None = None) -> Tensor:
+    """``tensor``, padded to ``shape``: at the start of ``left_dim`` and the end of the others."""
+    if tensor.shape == tuple(shape):
         return tensor
     grown = tensor.new_empty(shape).fill_(fill)
-    grown[tuple(slice(size) for size in tensor.shape)] = tensor
+    places = [
+        slice(shape[dim] - size, None) if dim == left_dim else slice(size)
+        for dim, size in enumerate(tensor.shape)
+    ]
+    grown[tuple(places)] = tensor
     return grown

@@ -1,86 +1,87 @@
-"""Makes each field of one batch into a tensor, by the shortest road that can take it."""
+"""Makes each field of one batch into a tensor, by the fastest path that supports it."""
 
+import functools
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from pyutils._core import torch_compat
+from pyutils._core.nested import Kind
 from pyutils.collate._convert import python_numbers_to_tensor
 from pyutils.collate._layout import Join, Layout
 from pyutils.collate._padding import Padding
 from pyutils.collate._plain_column import PlainColumn
 from pyutils.collate._shared_memory import SharedBatch, Writer
-from pyutils.collate._structure import MAX_DEPTH, Path, Samples, name_field, split_mappings
-from pyutils.ops import native
-from pyutils.ops.pad import unpad
+from pyutils.collate._structure import MAX_DEPTH, Path, Samples, check_size, name_field, split
+from pyutils.ops import columns, native
+from pyutils.ops.pad import record_pad
+from pyutils.ops.sequences import write_mask
 
 if TYPE_CHECKING:
-    from pyutils._C import Column
+    from pyutils.ops.columns import Column
 
 CPU = torch.device("cpu")
+# Counting a sample's values takes time, so it waits until it shows this many nested fields.
+_SUSPICIOUS_FIELDS = 256
 
 
-class _RecordedPad(torch.autograd.Function):
-    """Padding with a gradient. The op takes several times as long to record a list of tensors."""
-
-    @staticmethod
-    def forward(ctx: Any, job: "tuple[Column, Layout, bytes]", *samples: Tensor) -> Tensor:
-        column, layout, fill = job
-        ctx.options = column.lengths(), layout.batch_first, layout.pad_left
-        out = column.allocate()
-        column.write(out, fill)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = zip([None, *unpad(grad, *ctx.options)], ctx.needs_input_grad, strict=True)
-        return tuple(grad if needed else None for grad, needed in grads)
+def takes_direct_path() -> bool:
+    return native.choose_path(CPU) == native.DIRECT
 
 
 class Joiner:
     """In a worker, if ``share`` is set, the tensors are filled only by ``finish``."""
 
-    __slots__ = ("_compiled", "_direct", "_shared")
+    __slots__ = ("_fields", "_root", "_shared", "direct")
 
     def __init__(self, share: bool) -> None:
-        eager = torch_compat.is_eager()
-        in_worker = eager and get_worker_info() is not None
+        in_worker = not torch.compiler.is_compiling() and get_worker_info() is not None
         # Workers are many and short-lived, so they leave the warning to the main process.
         silent = in_worker and native.cpu_problem is not None and native.backend == "auto"
-        self._compiled = not silent and native.supports(CPU)
-        self._direct = eager and self._compiled
-        self._shared = SharedBatch() if share and in_worker else None
+        self.direct = not silent and native.choose_path(CPU) == native.DIRECT
+        self._shared = SharedBatch() if share and in_worker and torch_compat.is_eager() else None
+        self._fields = 0
 
     def finish(self) -> None:
         if self._shared is not None:
-            self._shared.finish(self._compiled)
+            self._shared.finish(self.direct)
 
     def try_join(self, samples: object, layout: Layout, padding: Padding) -> Tensor | None:
         """The usual case in one compiled call; None for any other, containers included."""
-        if self._direct and self._shared is None:
-            return native._C.try_join(samples, layout, padding)
+        if self.direct and self._shared is None:
+            return columns.try_join(samples, layout, padding)
         return None
 
-    def split_mappings(self, samples: Samples, path: Path) -> dict[Hashable, Samples]:
-        if self._direct and len(path) < MAX_DEPTH:
-            columns = native._C.try_split_dicts(samples)
-            if columns is not None:
-                return columns
-        return split_mappings(samples, path)
+    def split(self, kind: Kind, samples: Samples, path: Path) -> dict[Hashable, Samples]:
+        """One column of samples for each field of the containers."""
+        if not path:
+            self._root = samples[0]
+        fields = columns.split_dicts(samples) if self.direct and len(path) < MAX_DEPTH else None
+        if fields is None:
+            fields = split(kind, samples, path)
+        if path and self._fields <= _SUSPICIOUS_FIELDS:
+            self._fields += len(fields)
+            if self._fields > _SUSPICIOUS_FIELDS:
+                check_size([self._root], ())
+        return fields
 
     def join(self, samples: Samples, layout: Layout, padding: Padding, path: Path) -> Tensor:
-        if not self._direct:
-            numbers = python_numbers_to_tensor(samples, layout) if layout.takes_scalars else None
-            if numbers is not None:
-                return self._adopt(numbers)
+        if not self.direct:
+            if layout.takes_scalars and layout.dtype is None:
+                numbers = python_numbers_to_tensor(samples, layout)
+                if numbers is not None:
+                    return self._adopt(numbers)
         elif column := self._read_directly(samples, layout, padding):
             if not column.records_gradient:
                 return self.write(column, padding, path)
             if layout.join == Join.PAD and not column.holds_scalars and self._shared is None:
-                return _RecordedPad.apply((column, layout, padding[column.dtype]), *samples)
+                run = functools.partial(self.write, column, padding, path)
+                return record_pad(
+                    run, samples, column.lengths(), layout.batch_first, layout.pad_left
+                )
         return self.write(self._convert(samples, layout, padding, path), padding, path)
 
     def read(
@@ -99,17 +100,19 @@ class Joiner:
         return plain if column is None or column.records_gradient else column
 
     def _read_directly(self, samples: Samples, layout: Layout, padding: Padding) -> "Column | None":
-        column = native._C.read_column(samples, layout) if self._direct else None
-        if column is None or not native.supports(column.device):
+        column = columns.read(samples, layout) if self.direct else None
+        if column is None or (not column.holds_scalars and padding[column.dtype] is None):
             return None
-        return column if column.holds_scalars or padding[column.dtype] is not None else None
+        return column
 
     def write(self, column: "Column | PlainColumn", padding: Padding, path: Path) -> Tensor:
         if not isinstance(column, PlainColumn):
             fill = padding[column.dtype] or b""
-            return self._make(
-                column.shape, column.dtype, column.device, lambda out: column.write(out, fill)
-            )
+            if self._shared is not None and column.device == CPU:
+                return self._shared.add(column.shape, column.dtype, lambda t: column.write(t, fill))
+            out = column.allocate()
+            column.write(out, fill)
+            return out
         if self._shared is not None and column.records_gradient:
             raise ValueError(
                 f"{name_field(path)} requires a gradient, which cannot leave a DataLoader worker: "
@@ -117,31 +120,31 @@ class Joiner:
             )
         if self._shared is not None and column.device == CPU and column.is_ordinary:
             return self._shared.add(column.shape, column.dtype, column.join)
-        return column.join(compiled=self._compiled)
+        return column.join()
 
-    def mask(self, column: "Column | PlainColumn", pad_left: bool) -> Tensor:
-        """True on the real steps of a batch-first column."""
-        lengths = column.lengths()
-
-        def write(out: Tensor) -> None:
-            if self._direct and out.is_cpu:
-                native._C.write_mask(out, lengths, pad_left)
-                return
-            width = out.shape[1]
-            steps = torch.arange(width, device=out.device)
-            ends = torch.tensor(lengths, device=CPU).to(out.device, non_blocking=True)
-            torch.lt(width - 1 - steps if pad_left else steps, ends[:, None], out=out)
-
-        return self._make(column.shape[:2], torch.bool, column.device, write)
+    def mask(self, column: "Column | PlainColumn", layout: Layout, dtype: torch.dtype) -> Tensor:
+        """1 on the real steps of a batch-first column."""
+        lengths, (count, *sizes) = column.lengths(), column.shape
+        return self.empty(
+            (count, sizes[layout.dim]),
+            dtype,
+            column.device,
+            lambda out: write_mask(out, lengths, layout.pad_left, self.direct),
+        )
 
     def _adopt(self, tensor: Tensor) -> Tensor:
         if self._shared is None:
             return tensor
         return self._shared.add(tensor.shape, tensor.dtype, lambda out: out.copy_(tensor))
 
-    def _make(
-        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, write: Writer
+    def empty(
+        self,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+        write: Writer = lambda out: None,
     ) -> Tensor:
+        """A tensor that ``write`` fills, now or in ``finish``."""
         if self._shared is not None and device == CPU:
             return self._shared.add(shape, dtype, write)
         out = torch.empty(shape, dtype=dtype, device=device)

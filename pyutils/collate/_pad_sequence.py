@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pyutils._core import torch_compat
 from pyutils.collate._joiner import CPU, Joiner
 from pyutils.collate._layout import Join, Layout, is_left
 from pyutils.collate._padding import Number, Padding, as_number
 from pyutils.collate._plain_column import PlainColumn
 from pyutils.collate._structure import as_samples
-from pyutils.ops import native
+from pyutils.ops import columns, native
 
 _LAYOUTS = [
     [Layout(Join.PAD, batch_first, pad_left, takes_scalars=False) for pad_left in (False, True)]
@@ -42,12 +41,10 @@ def pad_sequence(
     value = (
         padding_value if type(padding_value) is int else as_number(padding_value, "padding_value")
     )
-    if not torch_compat.is_eager():
-        column = PlainColumn(as_samples(sequences, "sequences"), layout, value, ())
-        return column.join(compiled=True)
+    if native.choose_path(CPU) != native.DIRECT:
+        return PlainColumn(as_samples(sequences, "sequences"), layout, value, ()).join()
     padding = _find_padding(value, "" if value else repr(value))
-    if native.cpu_problem is None and native.supports(CPU):
-        out = native._C.try_join(sequences, layout, padding)
-        if out is not None:
-            return out
+    out = columns.try_join(sequences, layout, padding)
+    if out is not None:
+        return out
     return Joiner(share=False).join(as_samples(sequences, "sequences"), layout, padding, ())

@@ -1,10 +1,12 @@
-"""Padding values: which dtypes can hold one, and its exact form in each."""
+"""Which dtypes can hold a value, and a padding value's exact form in each."""
 
 import math
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from pyutils._core.checks import INT64_MAX
 
 Number = int | float | complex
 
@@ -42,6 +44,32 @@ def _in_range(value: float, dtype: torch.dtype) -> bool:
     if abs(value) == math.inf:
         return "fn" not in str(dtype)  # the 8-bit formats that are finite say so in their names
     return not abs(value) > torch.finfo(dtype).max
+
+
+def find_misfit(tensor: Tensor, dtype: torch.dtype) -> Number | None:
+    """A value that a cast to ``dtype`` would change by more than rounding a float, if any."""
+    values = tensor.detach()
+    if values.is_complex():
+        values = values.to(torch.complex128).resolve_conj()
+        if not dtype.is_complex and values.imag.any():
+            return values[values.imag != 0][0].item()
+        values = torch.view_as_real(values)
+    if dtype.is_floating_point or dtype.is_complex:
+        wide = values.double()
+        wrong = wide.abs() > torch.finfo(dtype).max
+        if _in_range(math.inf, dtype):
+            wrong &= wide.isfinite()
+    else:
+        limits = None if dtype == torch.bool else torch.iinfo(dtype)
+        low, high = (0, 1) if limits is None else (limits.min, limits.max)
+        if values.is_floating_point():
+            wide = values.double()
+            wrong = (wide < float(low)) | (wide >= float(high + 1)) | (wide != wide.trunc())
+        else:
+            wide = values.long()  # in which a uint64 beyond int64 is negative
+            low = 0 if values.dtype == torch.uint64 else low
+            wrong = (wide < low) | (wide > min(high, INT64_MAX))
+    return values.flatten()[int(wrong.flatten().byte().argmax())].item() if wrong.any() else None
 
 
 class Padding(dict[torch.dtype, bytes | None]):

@@ -1,23 +1,23 @@
-"""A field's samples, checked and made uniform in Python. This road takes every valid input."""
+"""A field's samples, checked and made uniform in Python. This path takes every valid input."""
 
 import torch
 from torch import Tensor
 
 from pyutils._core import torch_compat
 from pyutils.collate._convert import Converted, bounding_shape, grow
-from pyutils.collate._layout import NO_LIMIT, Join, Layout
+from pyutils.collate._layout import Join, Layout, round_up
 from pyutils.collate._padding import Number, fill_tensor
 from pyutils.collate._structure import Path, Samples, name_field, name_sample
-from pyutils.ops.pad import concatenate, pad, pad_plain, padded_length, stack
+from pyutils.ops.pad import concatenate, pad, pad_plain, stack
 
 
 class PlainColumn:
-    """The counterpart of ``_C.Column``. ``tensors`` differ at most in their first dimension."""
+    """The counterpart of the compiled Column. ``tensors`` differ at most in dimension ``dim``."""
 
     def __init__(self, samples: Samples, layout: Layout, value: Number, path: Path) -> None:
         converted = Converted(samples, layout, path)
         self.layout = layout
-        self.device = converted.device
+        self.device, self.dim = converted.device, converted.dim
         self.holds_scalars = converted.rank == 0
         if self.holds_scalars and not layout.takes_scalars:
             raise ValueError(f"{name_sample(0, path)} is 0-d, so it has no dimension to pad")
@@ -34,14 +34,13 @@ class PlainColumn:
             self._match_shapes(converted, path)
 
     def _match_shapes(self, converted: Converted, path: Path) -> None:
-        join, max_length, tensors = self.layout.join, self.layout.max_length, self.tensors
-        if join == Join.PAD_ALL:
-            step = bounding_shape(tensors)[1:] if converted.rank > 1 else ()
-            if max_length != NO_LIMIT:
-                tensors = [t[:max_length] if t.shape[0] > max_length else t for t in tensors]
-            self.tensors = (
-                [grow(t, (t.shape[0], *step), self.fill) for t in tensors] if step else tensors
-            )
+        join, tensors, dim = self.layout.join, self.tensors, self.dim
+        if self.layout.is_general:
+            if converted.rank > 1:
+                box = bounding_shape(tensors)
+                self.tensors = [
+                    grow(t, (*box[:dim], t.shape[dim], *box[dim + 1 :]), self.fill) for t in tensors
+                ]
             return
         shapes = [value.shape for value in converted.values if isinstance(value, Tensor)]
         # A sample of a lower rank is `torch.tensor([])`, which fits any shape.
@@ -67,10 +66,12 @@ class PlainColumn:
         """Of a batch-first result."""
         if self.holds_scalars:
             return (len(self.tensors),)
-        step = self.tensors[0].shape[1:]
-        if self.layout.join == Join.CONCATENATE:
-            return (sum(self.lengths()), *step)
-        return (len(self.tensors), padded_length(self.tensors, self.layout.multiple_of), *step)
+        sizes, layout = list(self.tensors[0].shape), self.layout
+        length = sum(self.lengths()) if layout.is_end_to_end else max(self.lengths())
+        sizes[self.dim] = round_up(length, layout.multiple_of)
+        if layout.is_end_to_end:
+            return (1, *sizes) if layout.join == Join.PACK else tuple(sizes)
+        return (len(self.tensors), *sizes)
 
     @property
     def is_ordinary(self) -> bool:
@@ -81,15 +82,22 @@ class PlainColumn:
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)
 
     def lengths(self) -> list[int]:
-        return [tensor.shape[0] for tensor in self.tensors]
+        return [tensor.shape[self.dim] for tensor in self.tensors]
 
-    def join(self, out: Tensor | None = None, compiled: bool = False) -> Tensor:
+    def join(self, out: Tensor | None = None) -> Tensor:
+        layout = self.layout
         if self.holds_scalars:
             return stack(self.tensors, out)
-        layout = self.layout
-        if layout.join == Join.CONCATENATE:
+        if layout.join == Join.PACK:
+            row = grow(concatenate(self.tensors), self.shape[1:], self.fill)
+            return stack([row], out)
+        if layout.is_end_to_end:
             return concatenate(self.tensors, out)
         options = (layout.batch_first, layout.pad_left, layout.multiple_of)
-        if compiled and out is None:
+        if self.dim > 0:
+            shape, left_dim = self.shape[1:], self.dim if layout.pad_left else None
+            rows = [grow(tensor, shape, self.fill, left_dim) for tensor in self.tensors]
+            return stack(rows, out).contiguous()
+        if out is None:
             return pad(self.tensors, self.fill, *options)
         return pad_plain(self.tensors, self.fill, *options, out)

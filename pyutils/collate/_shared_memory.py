@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyutils._core import torch_compat
-from pyutils.ops import native
+from pyutils.ops import columns
 
 # As torch's allocator aligns, so that a field is as fast to read as a tensor of its own.
 _ALIGNMENT = 64
@@ -42,10 +42,10 @@ class SharedBatch:
         self._slots.setdefault(dtype, []).append(slot)
         return tensor
 
-    def finish(self, compiled: bool) -> None:
+    def finish(self, direct: bool) -> None:
         for dtype, slots in self._slots.items():
             storage = torch_compat.new_shared_storage(self._bytes[dtype])
-            if compiled:
-                native._C.map_pages(storage.data_ptr(), storage.nbytes())
+            if direct:
+                columns.map_pages(storage)
             for tensor, offset, shape, write in slots:
                 write(tensor.set_(storage, offset, shape))  # type: ignore[call-overload]

@@ -4,7 +4,14 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+from pyutils._core.nested import Kind, children, classify
+
 MAX_DEPTH = 64
+# Containers that repeat one another can stand for any number of values, in little memory.
+MAX_VALUES = 2**28
+
+_TEXT = (str, bytes, type(None))
+_NOT_CONTAINERS = {bool, int, float, complex, *_TEXT}
 
 Path = tuple[Hashable, ...]
 Samples = Sequence[Any]
@@ -28,21 +35,57 @@ def as_samples(batch: Iterable[Any], argument: str) -> Samples:
     return batch
 
 
-def is_namedtuple(value: object) -> bool:
-    return isinstance(value, tuple) and hasattr(value, "_fields")
-
-
 def is_sequence(value: object) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, (str, bytes))
-
-
-def is_dataclass_instance(value: object) -> bool:
-    return dataclasses.is_dataclass(type(value))
 
 
 def check_depth(depth: int, where: str) -> None:
     if depth >= MAX_DEPTH:
         raise ValueError(f"{where} is nested more than {MAX_DEPTH} deep, or contains itself")
+
+
+def check_size(samples: Samples, path: Path) -> None:
+    """Refuse too many values, in a time that depends only on the number of distinct containers."""
+    counts: dict[int, tuple[Any, int]] = {}  # holds each container, so that its id stays its own
+
+    def count(node: Any, depth: int) -> int:
+        if id(node) not in counts:
+            kind = classify(node)
+            if kind is Kind.LEAF or depth > MAX_DEPTH:
+                return 1
+            counts[id(node)] = node, 1  # a cycle is reported when its depth shows
+            items = node if kind in (Kind.LIST, Kind.TUPLE) else (children(node) or {}).values()
+            flat = _NOT_CONTAINERS.issuperset(map(type, items))
+            total = len(items) if flat else sum(count(item, depth + 1) for item in items)
+            counts[id(node)] = node, max(total, 1)
+        return counts[id(node)][1]
+
+    total = 0
+    for index, sample in enumerate(samples):
+        total += count(sample, 0)
+        if total > MAX_VALUES:
+            raise ValueError(
+                f"{name_sample(index, path)} takes the batch past the limit of {MAX_VALUES:,} "
+                "values in Python containers: use arrays or tensors"
+            )
+
+
+def is_text(samples: Samples, path: Path) -> bool:
+    """Whether a field holds strings or None, alone or in lists, such as words before their ids."""
+    if isinstance(samples[0], _TEXT):
+        require_alike(samples, path, lambda sample: isinstance(sample, _TEXT))
+        return True
+    for value in samples:
+        for _ in range(MAX_DEPTH):
+            if not isinstance(value, (list, tuple)) or not value:
+                break
+            value = value[0]
+        if not isinstance(value, (list, tuple)):
+            holds_words = isinstance(value, (str, bytes)) and isinstance(samples[0], list)
+            if holds_words:
+                require_alike(samples, path, lambda sample: isinstance(sample, (list, tuple)))
+            return holds_words
+    return False
 
 
 def require_alike(samples: Samples, path: Path, is_alike: Callable[[Any], bool]) -> None:
@@ -57,14 +100,19 @@ def require_alike(samples: Samples, path: Path, is_alike: Callable[[Any], bool])
             )
 
 
-def _require_containers(samples: Samples, path: Path, is_alike: Callable[[Any], bool]) -> None:
+def split(kind: Kind, samples: Samples, path: Path) -> dict[Hashable, Samples]:
+    """``kind`` is that of the first sample."""
     if len(path) >= MAX_DEPTH:
         check_depth(len(path), name_field(path[:1]))
-    require_alike(samples, path, is_alike)
+    if kind is Kind.MAPPING:
+        return _split_mappings(samples, path)
+    if kind is Kind.DATACLASS:
+        return _split_dataclasses(samples, path)
+    return _split_sequences(samples, path)
 
 
-def split_mappings(samples: Samples, path: Path) -> dict[Hashable, Samples]:
-    _require_containers(samples, path, lambda sample: isinstance(sample, Mapping))
+def _split_mappings(samples: Samples, path: Path) -> dict[Hashable, Samples]:
+    require_alike(samples, path, lambda sample: classify(sample) is Kind.MAPPING)
     keys = samples[0].keys()
     for index, sample in enumerate(samples):
         if sample.keys() != keys:
@@ -81,9 +129,9 @@ def _compare_keys(first: Mapping[Any, Any], sample: Mapping[Any, Any], where: st
             raise ValueError(f"{where} lacks the key {key!r}, which sample 0 has")
 
 
-def split_sequences(samples: Samples, path: Path) -> dict[Hashable, Samples]:
+def _split_sequences(samples: Samples, path: Path) -> dict[Hashable, Samples]:
     """The keys are field names for namedtuples, and otherwise indices."""
-    _require_containers(samples, path, is_sequence)
+    require_alike(samples, path, is_sequence)
     size, names = len(samples[0]), getattr(samples[0], "_fields", None)
     for index, sample in enumerate(samples):
         if len(sample) != size:
@@ -95,7 +143,7 @@ def split_sequences(samples: Samples, path: Path) -> dict[Hashable, Samples]:
     return dict(zip(names or range(size), zip(*samples, strict=True), strict=True))
 
 
-def split_dataclasses(samples: Samples, path: Path) -> dict[Hashable, Samples]:
-    _require_containers(samples, path, lambda sample: type(sample) is type(samples[0]))
+def _split_dataclasses(samples: Samples, path: Path) -> dict[Hashable, Samples]:
+    require_alike(samples, path, lambda sample: type(sample) is type(samples[0]))
     names = [field.name for field in dataclasses.fields(samples[0])]
     return {name: [getattr(sample, name) for sample in samples] for name in names}

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -53,11 +53,13 @@ def pad_plain(
     # One concatenation, where a copy into each row would make backward quadratic in the batch.
     first = sequences[0]
     length, step = padded_length(sequences, multiple_of), first.shape[1:]
+    if torch.compiler.is_compiling():
+        return _pad_by_indexing(sequences, fill, length, batch_first, pad_left)
     filler = fill.to(first.device, non_blocking=True).expand(length, *step).contiguous()
     pieces: list[Tensor] = []
     for sequence in sequences:
         real = sequence.shape[0]
-        if not torch.compiler.is_compiling() and real == length:
+        if real == length:
             pieces.append(sequence)
         else:
             pieces += (filler[real:], sequence) if pad_left else (sequence, filler[real:])
@@ -66,16 +68,29 @@ def pad_plain(
     return (rows if batch_first else rows.transpose(0, 1)).contiguous()
 
 
+def _pad_by_indexing(
+    sequences: Sequence[Tensor], fill: Tensor, length: int, batch_first: bool, pad_left: bool
+) -> Tensor:
+    """Has no piece that may be empty, so a graph needs no guard on which sequence is longest."""
+    first = sequences[0]
+    filler = fill.to(first.device, non_blocking=True).expand(1, *first.shape[1:])
+    steps = torch.arange(length, device=first.device)
+    rows = []
+    for sequence in sequences:
+        real = sequence.shape[0]
+        places = steps - (length - real) if pad_left else steps
+        places = places.masked_fill((places < 0) | (places >= real), real)
+        rows.append(concatenate([sequence, filler]).index_select(0, places))
+    padded = stack(rows)
+    return padded if batch_first else padded.transpose(0, 1).contiguous()
+
+
 def pad(
     sequences: Sequence[Tensor], fill: Tensor, batch_first: bool, pad_left: bool, multiple_of: int
 ) -> Tensor:
     """Pad on the compiled kernel where there is one, else in plain torch."""
-    compiled = (
-        all(type(sequence) in torch_compat.ORDINARY_TYPES for sequence in sequences)
-        and not torch_compat.transform_is_active()
-        and native.supports(sequences[0].device)
-    )
-    kernel = torch.ops.pyutils.pad.default if compiled else pad_plain
+    path = native.choose_path(sequences[0].device, *sequences)
+    kernel = pad_plain if path == native.PLAIN else torch.ops.pyutils.pad.default
     return kernel(sequences, fill, batch_first, pad_left, multiple_of)
 
 
@@ -87,25 +102,63 @@ def _fake(
     return sequences[0].new_empty((*leading, *sequences[0].shape[1:]))
 
 
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    sequences, _, ctx.batch_first, ctx.pad_left, _ = inputs
-    ctx.lengths = [sequence.shape[0] for sequence in sequences]
+class _Job(NamedTuple):
+    run: Callable[[], Tensor]
+    lengths: Sequence[int]
+    batch_first: bool
+    pad_left: bool
 
 
-def unpad(
-    padded: Tensor, lengths: Sequence[int], batch_first: bool, pad_left: bool
-) -> list[Tensor]:
-    """Views of the real steps of each sequence, which is the backward of padding."""
-    rows = zip(padded.unbind(0 if batch_first else 1), lengths, strict=True)
-    return [row[row.shape[0] - length :] if pad_left else row[:length] for row, length in rows]
+class _Pad(torch.autograd.Function):
+    """The gradient on both compiled paths.
+
+    ``torch.library.register_autograd`` takes several times as long to record a list of tensors.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, job: _Job, *sequences: Tensor) -> Tensor:
+        ctx.lengths, ctx.batch_first, ctx.pad_left = job.lengths, job.batch_first, job.pad_left
+        return job.run()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _, *needs_grad = ctx.needs_input_grad
+        rows = zip(grad.unbind(0 if ctx.batch_first else 1), ctx.lengths, needs_grad, strict=True)
+        grads = [
+            (row[row.shape[0] - length :] if ctx.pad_left else row[:length]) if needed else None
+            for row, length, needed in rows
+        ]
+        return None, *grads
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[list[Tensor], None, None, None, None]:
-    return unpad(grad, ctx.lengths, ctx.batch_first, ctx.pad_left), None, None, None, None
+def record_pad(
+    run: Callable[[], Tensor],
+    sequences: Sequence[Tensor],
+    lengths: Sequence[int],
+    batch_first: bool,
+    pad_left: bool,
+) -> Tensor:
+    """Call ``run``, which pads ``sequences`` out of autograd's sight, and attach the gradient."""
+    return _Pad.apply(_Job(run, lengths, batch_first, pad_left), *sequences)
+
+
+def _autograd(
+    sequences: Sequence[Tensor], fill: Tensor, batch_first: bool, pad_left: bool, multiple_of: int
+) -> Tensor:
+    def run() -> Tensor:
+        with torch_compat.below_autograd():
+            return torch.ops.pyutils.pad.default(
+                sequences, fill, batch_first, pad_left, multiple_of
+            )
+
+    if not (torch.is_grad_enabled() and any(sequence.requires_grad for sequence in sequences)):
+        return run()
+    lengths = [len(sequence.shape) and sequence.shape[0] for sequence in sequences]
+    return record_pad(run, sequences, lengths, batch_first, pad_left)
 
 
 native.library.impl("pad", pad_plain, "CompositeExplicitAutograd")
 torch.library.register_fake("pyutils::pad", _fake, lib=native.library)
-torch.library.register_autograd(
-    "pyutils::pad", _backward, setup_context=_save_for_backward, lib=native.library
-)
+# With only no_grad to stand in for below_autograd, `_autograd` would call itself.
+_skips_autograd = torch_compat.below_autograd is not torch.no_grad
+native.library.impl("pad", _autograd if _skips_autograd else pad_plain, "Autograd")

@@ -8,12 +8,13 @@ import contextlib
 import copy
 import functools
 import random
+import warnings
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from pyutils import PadCollator, collate_fn, pad_sequence
+from pyutils import PackCollator, PadCollator, collate_fn, pad_sequence
 from pyutils.collate._layout import Join, Layout
 from pyutils.ops import native
 from tests.collate.reference import DTYPES, assert_same, random_tensor
@@ -27,6 +28,36 @@ COLLATORS = [
     PadCollator(1, padding_side="left", multiple_of=4, max_length=3),
     PadCollator(lengths={"a": "n"}, masks={"a": "mask"}, padding_side="left"),
 ]
+
+
+def draw_collators(rng):
+    """Collators with drawn options, each one value or by key."""
+    keys = [(), "a", "b", 0, 1, ("a", "a"), (0, "a")]
+    choices = {
+        "padding_value": [0, 1, -100],
+        "padding_side": ["left", "right"],
+        "multiple_of": [1, 3, 8],
+        "max_length": [1, 2, 7],
+        "dim": [0, -1, -1, 1],
+        "truncation_side": ["left", "right"],
+        "dtype": [*DTYPES, *[torch.int64, torch.float64] * 4],
+    }
+    options = {}
+    for option in rng.sample(list(choices), rng.randint(1, 5)):
+        by_key = {key: rng.choice(choices[option]) for key in rng.sample(keys, 3)}
+        options[option] = rng.choice([by_key, rng.choice(choices[option])])
+    shaping = {name: options.get(name) for name in ("max_length", "dtype")}
+    keys = rng.sample(keys, 4)
+    key, other = rng.sample(["a", "b"], 2)
+    measures = {"lengths": {key: "n"}, "masks": {key: rng.choice([other, "mask"])}}
+    return [
+        lambda batch: PadCollator(**options, strict=False)(batch),
+        lambda batch: PadCollator(**options, **measures, strict=False)(batch),
+        lambda batch: PadCollator(
+            **shaping, concatenate=keys[1:], passthrough=keys[:1], strict=False
+        )(batch),
+        PackCollator(key=key, labels=rng.choice([other, "y"]), multiple_of=rng.choice([1, 8])),
+    ]
 
 
 def with_storage_of(size, offset=0):
@@ -123,7 +154,8 @@ def using(backend):
 
 
 def outcome(collate, batch, backend):
-    with using(backend):
+    with using(backend), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* also changes dimension")
         try:
             return None, collate(batch)
         except (TypeError, ValueError) as error:
@@ -134,13 +166,14 @@ def compare_backends(count):
     """Both must give the same batch or the same error. Returns how often each happened."""
     tally = collections.Counter()
     for seed in range(count):
-        batch = draw_batch(random.Random(seed))
-        for collate in COLLATORS:
+        rng = random.Random(seed)
+        batch = draw_batch(rng)
+        for index, collate in enumerate(COLLATORS + draw_collators(rng)):
             ours, plain = (outcome(collate, batch, backend) for backend in ("native", "python"))
             try:
                 assert_same(ours, plain)
             except AssertionError as error:
-                raise AssertionError(f"seed {seed}, collator {COLLATORS.index(collate)}") from error
+                raise AssertionError(f"seed {seed}, collator {index}") from error
             tally["refused" if ours[0] else "collated"] += 1
     return tally
 
@@ -196,6 +229,12 @@ def change_batches_while_they_are_read(count):
             batch.clear()
 
         layout = Layout(Join.PAD_ALL, pad_left=rng.random() < 0.5, max_length=rng.choice([3, 99]))
+        if rng.random() < 0.4:
+            layout = layout._replace(
+                dim=-1, cut_left=rng.random() < 0.5, dtype=rng.choice([None, torch.float64])
+            )
+        elif rng.random() < 0.3:
+            layout = Layout(Join.PACK, multiple_of=8)
         try:
             with Meddler(meddle, rng.choice([0, 0, 1, 2, 4])):
                 native._C.try_join(batch, layout, collections.defaultdict(bytes))

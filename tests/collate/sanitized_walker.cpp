@@ -6,16 +6,18 @@
 #include "cpu/pad_strided.cpp"
 #include "cpu/runtime.cpp"
 #include "python/array_reader.cpp"
+#include "python/cast.cpp"
 #include "python/column.cpp"
 #include "python/dict_splitter.cpp"
 #include "python/number_reader.cpp"
+#include "python/packing.cpp"
 #include "python/pad.cpp"
 #include "python/tensor_reader.cpp"
 
 namespace pyutils {
 
 const Kernels& cpu_kernels() {
-  static const Kernels kernels{nullptr, nullptr, nullptr, cpu::PYUTILS_ISA::pad};
+  static const Kernels kernels{.pad = cpu::PYUTILS_ISA::pad};
   return kernels;
 }
 
@@ -26,7 +28,7 @@ const Kernels& cuda_kernels() {
 }  // namespace pyutils
 
 PYBIND11_MODULE(sanitized_walker, module) {
-  pyutils::init_tensor_reader();
+  module.def("start_tensor_reader", pyutils::start_tensor_reader);
   pyutils::bind_pad(module);
   module.def("is_guarded", [](uintptr_t address) {
     return __asan_address_is_poisoned(reinterpret_cast<void*>(address)) != 0;

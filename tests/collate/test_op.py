@@ -141,6 +141,23 @@ def test_compiles_whole_as_lengths_and_values_change(device, monkeypatch, name):
     check_compiled(device, "aot_eager", cases)
 
 
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(("batch_first", "side"), [(True, "right"), (False, "left")])
+def test_an_exported_graph_takes_other_lengths(device, batch_first, side, strict):
+    class Pad(torch.nn.Module):
+        def forward(self, a, b):
+            return pad_sequence([a, b], batch_first, -1.0, side)
+
+    def rows(*lengths):
+        return tuple(torch.randn(n, 2, device=device) for n in lengths)
+
+    shapes = [{0: torch.export.Dim(name)} for name in "ab"]
+    graph = torch.export.export(Pad(), rows(3, 5), dynamic_shapes=shapes, strict=strict).module()
+    for inputs in (rows(9, 2), rows(4, 4), rows(2, 3)):
+        assert_same(graph(*inputs), Pad()(*inputs))
+
+
+@pytest.mark.compiles
 def test_compiles_with_inductor(device):
     check_compiled(device, "inductor", [((3, 5, 2), -1.0)])
 

@@ -25,6 +25,7 @@ assert sanitized_walker.is_guarded(tensor.data_ptr() + tensor.nbytes), "overruns
 assert not sanitized_walker.is_guarded(tensor.data_ptr())
 
 native._C = sanitized_walker
+assert native._start_tensor_reader().direct_calls
 assert bad_batches.compare_backends(400)["refused"] > 500
 assert bad_batches.change_batches_while_they_are_read(1500) > 150
 bad_batches.collate_objects_that_empty_their_batch()
@@ -38,6 +39,7 @@ def run(*command, **options):
     return result.stdout.strip()
 
 
+@pytest.mark.compiles
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer runtime")
 def test_walker_stays_in_bounds(tmp_path):
     headers = [sysconfig.get_path("include"), pybind11.get_include(), TORCH / "include"]
