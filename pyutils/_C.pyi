@@ -1,16 +1,9 @@
-import enum
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-
-class DType(enum.Enum):
-    float64 = ...
-    float32 = ...
-    bfloat16 = ...
-    float16 = ...
 
 def start_tensor_reader(
     keys_of: Callable[[Tensor], int],
@@ -24,14 +17,14 @@ def cpu_isa() -> str: ...
 def set_cpu_isa(name: str, /) -> None: ...
 def enable_cuda(library_path: str, /) -> None: ...
 def cuda_device_problem(device: int, /) -> str | None: ...
+def ema_digest(averages: tuple[Tensor, ...], tensors: tuple[Tensor, ...], /) -> int | None: ...
 def try_ema_update(
     averages: tuple[Tensor, ...],
     tensors: tuple[Tensor, ...],
-    decay: float,
-    copy_last: int,
+    decays: tuple[float, ...] | Tensor,
+    decay_indices: bytes,
     cuda_device: int,
-    enforce_dtype: bool,
-    dtype: DType | None,
+    expected_digest: int | None,
     /,
 ) -> bool: ...
 def try_cross_entropy(

@@ -22,8 +22,8 @@ MOVED = {
         "is_main_process": "pyutils.dist:is_main_process",
     },
     "pyutils.ema": {
-        "_default_warmup": "pyutils.ema._ema:_default_warmup",
-        "_include_all": "pyutils.ema._ema:_include_all",
+        "_default_warmup": "pyutils.ema._schedule:default_warmup",
+        "_include_all": "pyutils.ema._tracker:include_all",
     },
     "pyutils.oom._errors": {"is_oom_error": "pyutils:is_oom_error"},
 }

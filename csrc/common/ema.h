@@ -7,6 +7,8 @@
 
 namespace pyutils {
 
+inline constexpr int kMaxDecays = 16;
+
 // Two dense runs of `count` elements, perhaps none, each aligned to its element size.
 // Either both dtypes are floating, in any mix, or both are Byte and the source is copied.
 struct EmaPair {
@@ -15,6 +17,7 @@ struct EmaPair {
   int64_t count;
   DType average_dtype;
   DType source_dtype;
+  uint8_t decay_index = 0;
 
   bool operator==(const EmaPair&) const = default;
 };
@@ -22,9 +25,15 @@ struct EmaPair {
 struct EmaArgs {
   const EmaPair* pairs;  // in host memory; no average overlaps another
   int64_t pair_count;
-  double decay;
-  const double* device_decay;  // if set, replaces `decay`; in the memory of the tensors' device
+  double decays[kMaxDecays];
+  const double* device_decays;  // if set, replaces `decays`; in the memory of the tensors' device
 };
+
+// Whether one read of the source can serve both pairs. Kernels do that for neighbours in the list.
+inline bool share_source(const EmaPair& a, const EmaPair& b) {
+  return a.source == b.source && a.count == b.count && a.source_dtype == b.source_dtype &&
+         a.average_dtype == b.average_dtype && a.average_dtype != DType::Byte;
+}
 
 // `weight` is 1 - decay, subtracted in double: a float cannot hold 0.9999 well enough.
 template <class V>

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "cpu/kernels.h"
 #include "cpu/runtime.h"
@@ -11,32 +12,55 @@ namespace {
 constexpr int64_t kElementsPerThread = 32768;
 constexpr int kLineElements = 16;  // a cache line of floats
 constexpr int64_t kShortestStream = 512;
-constexpr int64_t kPrefetchBytes = 512;
 
-template <class Average, class Source>
-__attribute__((flatten)) void update(Average* average, const Source* source, int64_t size,
-                                     double weight) {
+// Neighbouring pairs with one source. There are kMaxDecays at most.
+using Group = std::span<const EmaPair>;
+
+template <class Average, class Source, bool Several>
+__attribute__((flatten)) void update(Group group, int64_t begin, int64_t size,
+                                     const double* decays) {
   using V = Vec<Accumulator<Average, Source>>;
-  const V weights(weight);
-  const auto step = [&](int64_t i, int count) {
-    const V next = ema_step(load<V>(average + i, count), load<V>(source + i, count), weights);
+  const size_t members = Several ? group.size() : 1;
+  const Source* const source = static_cast<const Source*>(group[0].source) + begin;
+  Average* averages[kMaxDecays];
+  typename V::Scalar weights[kMaxDecays];
+  for (size_t k = 0; k < members; ++k) {
+    averages[k] = static_cast<Average*>(group[k].average) + begin;
+    weights[k] = 1 - decays[group[k].decay_index];
+  }
+  const auto step = [&](Average* average, V weight, int64_t i, int count) {
+    const V next = ema_step(load<V>(average + i, count), load<V>(source + i, count), weight);
     store(average + i, next, count);
   };
+
   // A long run is walked at several places at once. They lie an odd number of cache lines apart,
   // or they would compete for the same cache sets.
   const int64_t lines =
       size < kMemoryStreams * kShortestStream ? 0 : (size / kLineElements / kMemoryStreams - 1) | 1;
   const int64_t stream = lines * kLineElements;
   const int64_t done = kMemoryStreams * stream;
+  // A lone stream must look further ahead to keep as many reads in flight.
+  const int64_t ahead = kMemoryStreams == 1 ? 2048 : 512;
   for (int64_t start = 0; start < stream; start += kLineElements) {
     for (int64_t i = start; i < done; i += stream) {
-      prefetch(average + i, kPrefetchBytes);
-      prefetch(source + i, kPrefetchBytes);
+      prefetch(source + i, ahead);
+      for (size_t k = 0; k < members; ++k) {
+        Average* const average = averages[k];
+        const V weight(weights[k]);
+        prefetch(average + i, ahead);
 #pragma GCC unroll 8
-      for (int lane = 0; lane < kLineElements; lane += V::kLanes) step(i + lane, V::kLanes);
+        for (int lane = 0; lane < kLineElements; lane += V::kLanes) {
+          step(average, weight, i + lane, V::kLanes);
+        }
+      }
     }
   }
-  for_each_vector<V>(size - done, [&](int64_t i, int count) { step(done + i, count); });
+  for (size_t k = 0; k < members; ++k) {
+    Average* const average = averages[k];
+    const V weight(weights[k]);
+    for_each_vector<V>(size - done,
+                       [&](int64_t i, int count) { step(average, weight, done + i, count); });
+  }
 }
 
 // A small tensor is over before the hardware prefetcher has noticed it.
@@ -48,7 +72,8 @@ void prefetch_start(const EmaPair& pair) {
   }
 }
 
-void update_part(const EmaPair& pair, int64_t begin, int64_t end, double weight) {
+void update_part(Group group, int64_t begin, int64_t end, const double* decays) {
+  const EmaPair& pair = group[0];
   if (pair.average_dtype == DType::Byte) {
     std::memmove(static_cast<char*>(pair.average) + begin,
                  static_cast<const char*>(pair.source) + begin, end - begin);
@@ -56,28 +81,40 @@ void update_part(const EmaPair& pair, int64_t begin, int64_t end, double weight)
   }
   dispatch_floating(pair.average_dtype, [&](auto average) {
     dispatch_floating(pair.source_dtype, [&](auto source) {
-      update(static_cast<decltype(average)*>(pair.average) + begin,
-             static_cast<const decltype(source)*>(pair.source) + begin, end - begin, weight);
+      dispatch_bool(group.size() > 1, [&](auto several) {
+        update<decltype(average), decltype(source), decltype(several)::value>(group, begin,
+                                                                              end - begin, decays);
+      });
     });
   });
+}
+
+Group group_at(const EmaPair* first, const EmaPair* end) {
+  const EmaPair* next = first + 1;
+  while (next < end && next - first < kMaxDecays && share_source(*first, *next)) ++next;
+  return {first, next};
 }
 
 }  // namespace
 
 void ema_update(const EmaArgs& args, int /*device*/) {
-  const double weight = 1 - (args.device_decay ? *args.device_decay : args.decay);
+  const double* const decays = args.device_decays ? args.device_decays : args.decays;
   int64_t total = 0;
   for (int64_t i = 0; i < args.pair_count; ++i) total += args.pairs[i].count;
 
   // Threads share out elements, not tensors, as one embedding can outweigh all the rest.
   parallel_for(total, kElementsPerThread, [&](int64_t begin, int64_t end) {
-    int64_t start = 0;
-    for (const EmaPair* pair = args.pairs; start < end; start += pair->count, ++pair) {
-      const int64_t first = std::max<int64_t>(begin - start, 0);
-      const int64_t last = std::min(end - start, pair->count);
-      if (first >= last) continue;
-      if (start + last < end) prefetch_start(pair[1]);
-      update_part(*pair, first, last, weight);
+    const EmaPair* next = args.pairs;
+    for (int64_t start = 0, stop = 0; start < end; start = stop) {
+      const Group group = group_at(next, args.pairs + args.pair_count);
+      const auto members = static_cast<int64_t>(group.size());
+      next += members;
+      stop = start + members * group[0].count;
+      if (stop <= begin || stop == start) continue;
+      if (stop < end) prefetch_start(*next);
+      const int64_t first = begin > start ? (begin - start) / members : 0;
+      const int64_t last = end < stop ? (end - start) / members : group[0].count;
+      update_part(group, first, last, decays);
     }
   });
 }

@@ -4,13 +4,22 @@
 #include <torch/csrc/stable/c/shim.h>
 #include <torch/headeronly/util/shim_utils.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 namespace pyutils::cpu {
 
-// Eight suit a Xeon, but on an EPYC they are slower than one.
+// Eight suit a Xeon, but on an EPYC they are slower than one. On Zen 5 even four are.
 const int kMemoryStreams = [] {
 #if defined(__x86_64__)
   __builtin_cpu_init();
   if (__builtin_cpu_is("intel")) return 8;
+  constexpr unsigned kZen5Family = 0x1a;
+  unsigned signature = 0, unused;
+  __get_cpuid(1, &signature, &unused, &unused, &unused);
+  const unsigned family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+  if (__builtin_cpu_is("amd") && family >= kZen5Family) return 1;
 #endif
   return 4;
 }();

@@ -1,5 +1,7 @@
 // One kernel takes every mix of dtypes, so a whole model needs one launch. Each block finds its
 // pair in the table, and updates one chunk of it.
+#include <algorithm>
+
 #include "cuda/kernels.h"
 #include "cuda/pack.cuh"
 #include "cuda/walk.cuh"
@@ -11,12 +13,13 @@ constexpr int kThreads = 256;
 constexpr int kChunkElements = 4096;
 constexpr int kBatch = 2;
 
-// An array for each field, since padding in an array of structs would cost a sixth of the pairs.
+// An array for each field, since padding in an array of structs would cost a fifth of the pairs.
+// Neighbours with one source have the same blocks, which read it once for them all.
 struct EmaTable {
-  static constexpr int kCapacity = 1090;
+  static constexpr int kCapacity = 1050;
 
-  double decay;
-  const double* device_decay;
+  double decays[kMaxDecays];
+  const double* device_decays;
   int size;
   void* average[kCapacity];
   const void* source[kCapacity];
@@ -24,7 +27,9 @@ struct EmaTable {
   uint32_t first_block[kCapacity];
   DType average_dtype[kCapacity];
   DType source_dtype[kCapacity];
+  uint8_t decay_index[kCapacity];
 
+  // The last of the pairs that this block works on.
   PYUTILS_DEVICE int find_pair(uint32_t block) const {
     int low = 0;
     for (int high = size; high - low > 1;) {
@@ -37,6 +42,24 @@ struct EmaTable {
     }
     return low;
   }
+
+  // The first of the pairs that have the same blocks as `pair`.
+  PYUTILS_DEVICE int find_first(int pair) const {
+    while (pair > 0 && first_block[pair - 1] == first_block[pair]) --pair;
+    return pair;
+  }
+
+  PYUTILS_DEVICE double weight(int pair) const {
+    return 1 - (device_decays ? device_decays[decay_index[pair]] : decays[decay_index[pair]]);
+  }
+};
+
+// A block's share of the pairs from `first_pair` to `last_pair`.
+struct Chunk {
+  int first_pair;
+  int last_pair;
+  int64_t start;
+  int count;
 };
 
 template <class Average, class Source, int Lanes>
@@ -46,29 +69,46 @@ struct Operands {
   Pack<Source, Lanes> source;
 };
 
+template <class Average, class V, int Lanes>
+PYUTILS_DEVICE void step(Average* to, Pack<Average, Lanes> old, const V (&sources)[Lanes],
+                         V weight) {
+  V averages[Lanes];
+  old.unpack(averages);
+#pragma unroll
+  for (int k = 0; k < Lanes; ++k) averages[k] = ema_step(averages[k], sources[k], weight);
+  store(to, averages);
+}
+
 template <class Average, class Source>
-PYUTILS_DEVICE void update_chunk(Member member, Average* average, const Source* source, int count,
-                                 double weight) {
+PYUTILS_DEVICE void update_chunk(Member member, const EmaTable& table, Chunk chunk) {
   using V = Accumulator<Average, Source>;
   // The wider dtype moves 16 bytes at a time. Were it the narrower, a warp's accesses to the other
   // would have gaps.
   constexpr int kLanes =
       kPackBytes / (sizeof(Average) > sizeof(Source) ? sizeof(Average) : sizeof(Source));
-  const V rounded_weight = static_cast<V>(weight);
+  const auto average_of = [&](int pair) {
+    return static_cast<Average*>(table.average[pair]) + chunk.start;
+  };
+  Average* const average = average_of(chunk.last_pair);
+  const auto* const source =
+      static_cast<const Source*>(table.source[chunk.last_pair]) + chunk.start;
+  const V weight = static_cast<V>(table.weight(chunk.last_pair));
   walk<kLanes, kBatch>(
-      member, count, head_length<kLanes>(average, source), kNone,
+      member, chunk.count, head_length<kLanes>(average, source), kNone,
       [&](int64_t i, auto width) {
         constexpr int n = decltype(width)::kLanes;
         return Operands<Average, Source, n>{load<n>(average + i), load<n>(source + i)};
       },
       [&](int64_t i, auto operands) {
         constexpr int n = decltype(operands)::kLanes;
-        V averages[n], sources[n];
-        operands.average.unpack(averages);
+        V sources[n];
         operands.source.unpack(sources);
-#pragma unroll
-        for (int k = 0; k < n; ++k) averages[k] = ema_step(averages[k], sources[k], rounded_weight);
-        store(average + i, averages);
+        step(average + i, operands.average, sources, weight);
+#pragma unroll 1
+        for (int pair = chunk.first_pair; pair < chunk.last_pair; ++pair) {
+          Average* const other = average_of(pair) + i;
+          step(other, load<n>(other), sources, static_cast<V>(table.weight(pair)));
+        }
       });
 }
 
@@ -94,30 +134,33 @@ __global__ void __launch_bounds__(kThreads) ema_kernel(const EmaTable __grid_con
   const int64_t left = table.count[pair] - start;
   const int count = left < kChunkElements ? static_cast<int>(left) : kChunkElements;
   const Member member{static_cast<int>(threadIdx.x), kThreads};
-  void* const average = table.average[pair];
-  const void* const source = table.source[pair];
 
   if (table.average_dtype[pair] == DType::Byte) {
-    copy_chunk(member, static_cast<uint8_t*>(average) + start,
-               static_cast<const uint8_t*>(source) + start, count);
+    copy_chunk(member, static_cast<uint8_t*>(table.average[pair]) + start,
+               static_cast<const uint8_t*>(table.source[pair]) + start, count);
     return;
   }
-  const double weight = 1 - (table.device_decay ? *table.device_decay : table.decay);
-  with_storage_type(table.average_dtype[pair], [&](auto average_type) {
-    using Average = decltype(average_type);
-    with_storage_type(table.source_dtype[pair], [&](auto source_type) {
-      update_chunk(member, static_cast<Average*>(average) + start,
-                   static_cast<const decltype(source_type)*>(source) + start, count, weight);
+  const Chunk chunk{table.find_first(pair), pair, start, count};
+  with_storage_type(table.average_dtype[pair], [&](auto average) {
+    with_storage_type(table.source_dtype[pair], [&](auto source) {
+      update_chunk<decltype(average), decltype(source)>(member, table, chunk);
     });
   });
+}
+
+// One walk serves two averages only if their packs start at the same elements.
+bool share_blocks(const EmaPair& a, const EmaPair& b) {
+  const auto apart =
+      reinterpret_cast<uintptr_t>(a.average) - reinterpret_cast<uintptr_t>(b.average);
+  return share_source(a, b) && apart % kPackBytes == 0;
 }
 
 }  // namespace
 
 void ema_update(const EmaArgs& args, cudaStream_t stream) {
   EmaTable table{};
-  table.decay = args.decay;
-  table.device_decay = args.device_decay;
+  std::copy_n(args.decays, kMaxDecays, table.decays);
+  table.device_decays = args.device_decays;
   for (int64_t next = 0; next < args.pair_count;) {
     uint32_t blocks = 0;
     for (table.size = 0; table.size < EmaTable::kCapacity && next < args.pair_count; ++next) {
@@ -127,10 +170,15 @@ void ema_update(const EmaArgs& args, cudaStream_t stream) {
       table.average[slot] = pair.average;
       table.source[slot] = pair.source;
       table.count[slot] = pair.count;
-      table.first_block[slot] = blocks;
       table.average_dtype[slot] = pair.average_dtype;
       table.source_dtype[slot] = pair.source_dtype;
-      blocks += ceil_div(pair.count, kChunkElements);
+      table.decay_index[slot] = pair.decay_index;
+      if (slot > 0 && share_blocks(args.pairs[next - 1], pair)) {
+        table.first_block[slot] = table.first_block[slot - 1];
+      } else {
+        table.first_block[slot] = blocks;
+        blocks += ceil_div(pair.count, kChunkElements);
+      }
     }
     if (blocks > 0) launch(ema_kernel, dim3(blocks), kThreads, stream, table);
   }

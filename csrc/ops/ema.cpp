@@ -85,7 +85,7 @@ void ema_update_(std::vector<Tensor> averages, std::vector<Tensor> sources, doub
     require_storage(*device_decay, "device_decay");
   }
 
-  // The kernel sees flat memory, so a pair with gaps or with two layouts goes through copies.
+  // The kernel sees flat memory, so a non-contiguous pair, or one of two layouts, is copied.
   std::vector<EmaPair> pairs;
   std::vector<std::pair<Tensor, Tensor>> write_backs;
   for (size_t i = 0; i < averages.size(); ++i) {
@@ -105,7 +105,9 @@ void ema_update_(std::vector<Tensor> averages, std::vector<Tensor> sources, doub
   require(!has_overlap(pairs), "ema_update_: an average shares memory with another tensor");
 
   const auto* decay_data = device_decay ? device_decay->const_data_ptr() : nullptr;
-  kernels_for(first).ema_update({pairs.data(), static_cast<int64_t>(pairs.size()), decay,
+  kernels_for(first).ema_update({pairs.data(),
+                                 static_cast<int64_t>(pairs.size()),
+                                 {decay},
                                  static_cast<const double*>(decay_data)},
                                 first.get_device_index());
   for (auto& [average, updated] : write_backs) torch::stable::copy_(average, updated);

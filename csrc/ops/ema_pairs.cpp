@@ -1,10 +1,13 @@
 #include "ops/ema_pairs.h"
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 namespace pyutils {
 namespace {
+
+constexpr size_t kRememberedLists = 16;
 
 struct Extent {
   uintptr_t begin;
@@ -66,14 +69,16 @@ std::optional<EmaPair> pair_up(const EmaOperand& average, const EmaOperand& sour
 }
 
 bool has_overlap(std::span<const EmaPair> pairs) {
-  // Sorting costs as much as updating small tensors, and a training loop asks about the same
-  // addresses on every step. These are only ever compared.
-  thread_local std::vector<EmaPair> last_found_apart;
-  if (std::equal(pairs.begin(), pairs.end(), last_found_apart.begin(), last_found_apart.end())) {
-    return false;
+  // Sorting costs as much as updating small tensors, and a training loop asks about the same few
+  // lists on every step. Their addresses are only ever compared. The latest list comes first.
+  thread_local std::array<std::vector<EmaPair>, kRememberedLists> found_apart;
+  auto known = std::ranges::find_if(
+      found_apart, [&](const auto& list) { return std::ranges::equal(list, pairs); });
+  if (known == found_apart.end()) {
+    if (find_overlap(pairs)) return true;
+    (--known)->assign(pairs.begin(), pairs.end());
   }
-  if (find_overlap(pairs)) return true;
-  last_found_apart.assign(pairs.begin(), pairs.end());
+  std::rotate(found_apart.begin(), known, known + 1);
   return false;
 }
 

@@ -1,4 +1,4 @@
-// Decides whether tensors can go to the EMA kernel as they are, for both roads into it.
+// Decides whether tensors can go to the EMA kernel as they are, for both paths into it.
 #pragma once
 
 #include <optional>

@@ -1,12 +1,13 @@
 """Which dtype, device and layout the average of a given weight has."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
 from pyutils._core.checks import check_choice
-from pyutils._core.layout import check_strided
-from pyutils._core.sharding import is_sharded
-from pyutils.ops.ema import AVERAGE_DTYPES
+from pyutils._core.sharding import local_shards, sharded_alike
+from pyutils.ops.ema import AVERAGE_DTYPES, check_pair, check_tensor
 
 
 class AverageFormat:
@@ -22,13 +23,24 @@ class AverageFormat:
     def new_average(self, weight: Tensor, name: str) -> Tensor:
         if nn.parameter.is_lazy(weight):
             raise ValueError(f"{name!r} is not initialised yet: run the lazy module once first")
-        check_strided(repr(name), weight)
+        check_tensor(weight, repr(name))
         return weight.detach().to(self._device_for(weight), self._dtype_for(weight), copy=True)
 
-    def fits(self, average: Tensor, weight: Tensor) -> bool:
+    def fit(self, average: Tensor, weight: Tensor, name: str) -> Tensor:
+        """Return ``average``, or a copy in the format that ``weight`` now calls for."""
+        if isinstance(average, Tensor) and average.is_meta and not weight.is_meta:
+            return self.new_average(weight, name)
+        check_pair(average, weight, repr(name))
+        if self._fits(average, weight):
+            return average
+        moved = self.new_average(weight, name)
+        overwrite(({name: moved}, {name: average}))
+        return moved
+
+    def _fits(self, average: Tensor, weight: Tensor) -> bool:
         if (average.dtype, average.device) != (self._dtype_for(weight), self._device_for(weight)):
             return False
-        if average.requires_grad or is_sharded(average) != is_sharded(weight):
+        if average.requires_grad or not sharded_alike(average, weight):
             return False
         if average.stride() == weight.stride():
             return True
@@ -45,6 +57,20 @@ class AverageFormat:
         if weight.is_complex():
             return torch.complex128 if real == torch.float64 else torch.complex64
         return real
+
+
+@torch.no_grad()
+def overwrite(*copies: tuple[Mapping[str, Tensor], Mapping[str, Tensor]]) -> None:
+    """For each ``(destinations, sources)``, copy by name. A refused pair changes nothing."""
+    pairs = [(name, to[name], sources[name]) for to, sources in copies for name in to]
+    for name, destination, source in pairs:
+        check_pair(destination, source, repr(name))
+    for _, destination, source in pairs:
+        destination, source = local_shards(destination, source)
+        # Through `data`, so that a graph built before `apply` can run backward after `restore`.
+        destination.data.copy_(source)
+    # Autocast would go on using its casts of the old values.
+    torch.clear_autocast_cache()
 
 
 def _resolve_device(device: torch.device | str) -> torch.device:

@@ -3,13 +3,20 @@
 import copy
 import operator
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from pyutils._core.sharding import sharded_modules
-from pyutils._core.wrappers import strip_prefixes, unwrap
+from pyutils._core.torch_compat import (
+    CHECKPOINTED_CHILD,
+    non_persistent_buffers,
+    own_buffers,
+    own_children,
+    own_parameters,
+)
+from pyutils._core.wrappers import match_names, strip_prefixes, unwrap
 
 
 class ModelTensors:
@@ -22,7 +29,7 @@ class ModelTensors:
         inner = unwrap(model)
         path = next(name for name, module in model.named_modules() if module is inner)
         # Of all wrappers, only the one for checkpointing keeps itself out of parameter names.
-        prefix = f"{path}.".lstrip(".").replace("_checkpoint_wrapped_module.", "")
+        prefix = f"{path}.".lstrip(".").replace(f"{CHECKPOINTED_CHILD}.", "")
         self.__setstate__((inner, prefix))
 
     def __getstate__(self) -> tuple[nn.Module, str]:
@@ -46,6 +53,10 @@ class ModelTensors:
             raise RuntimeError("the model has been freed; the EMA does not keep it alive")
         return model
 
+    @property
+    def is_alive(self) -> bool:
+        return self._model() is not None
+
     def parameters(self, aliases: bool = False) -> dict[str, nn.Parameter]:
         """All parameters; with ``aliases``, a tied one under each of its names."""
         self._sharded = [weakref.ref(module) for module in sharded_modules(self.model)]
@@ -61,6 +72,14 @@ class ModelTensors:
     def everything(self) -> dict[str, Tensor]:
         return {**self.parameters(aliases=True), **self.buffers(aliases=True)}
 
+    def find(self, names: Collection[str]) -> dict[str, Tensor]:
+        """The tensors with these names, whichever wrappers the names have been through."""
+        available = self.everything()
+        matches = match_names(available, names)
+        if missing := [name for name in names if name not in matches]:
+            raise ValueError(f"the model has no {some(missing)}")
+        return {name: available[found] for name, found in matches.items()}
+
     def state(self) -> dict[str, Any]:
         """The bare model's state dict, holding the parameters and buffers themselves."""
         self.parameters()
@@ -68,11 +87,12 @@ class ModelTensors:
         # The dot in front keeps a layer that is merely named `module`.
         return {strip_prefixes(f".{name}")[1:]: value for name, value in state.items()}
 
-    def reshard(self) -> None:
-        """Put FSDP2's shards back. After a forward with no backward, gathered copies stand in."""
+    def reshard(self) -> bool:
+        """Put FSDP2's shards back, if it has any. A forward with no backward leaves some out."""
         for reference in self._sharded:
             if (module := reference()) is not None:
                 module.reshard()
+        return bool(self._sharded)
 
     def route_to(self, names: Iterable[str]) -> "Route":
         return Route(self.model, [name.removeprefix(self._prefix) for name in names])
@@ -81,8 +101,8 @@ class ModelTensors:
         path, _, key = name.removeprefix(self._prefix).rpartition(".")
         owner: Any = self.model
         for part in filter(None, path.split(".")):
-            owner = owner._modules[part]
-        return key not in getattr(owner, "_non_persistent_buffers_set", ())
+            owner = own_children(owner)[part]
+        return key not in non_persistent_buffers(owner)
 
 
 class Route:
@@ -97,10 +117,14 @@ class Route:
             owner: Any = model
             for part in name.split(".")[:-1]:
                 parents[id(owner)] = owner
-                owner = owner._modules[part]
+                owner = own_children(owner)[part]
                 on_the_way[id(owner)] = owner
-            self._tables.append(owner._parameters if key in owner._parameters else owner._buffers)
+            parameters = own_parameters(owner)
+            self._tables.append(parameters if key in parameters else own_buffers(owner))
         self._families = [(weakref.ref(parent), _children(parent)) for parent in parents.values()]
+
+        # `fully_shard` changes a model's class, and may then show gathered copies of its weights.
+        self._root, self._root_type = weakref.ref(model), type(model)
 
         # A module's death releases the tensors, and ends the route before its id can be reused.
         tables = self._tables
@@ -112,7 +136,7 @@ class Route:
 
     def follow(self) -> tuple[Tensor, ...] | None:
         """The tensors that are there now, or None if the model's structure has changed."""
-        if len(self._tables) != len(self._keys):
+        if len(self._tables) != len(self._keys) or type(self._root()) is not self._root_type:
             return None
         for parent, children in self._families:
             if _children(parent()) != children:
@@ -124,4 +148,28 @@ class Route:
 
 
 def _children(module: Any) -> list[int]:
-    return list(map(id, module._modules.values()))
+    return list(map(id, own_children(module).values()))
+
+
+def find_ties(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """Map each further name of a tensor to its first."""
+    first: dict[int, str] = {}
+    return {n: first[id(t)] for n, t in tensors.items() if first.setdefault(id(t), n) != n}
+
+
+def is_derived(buffer: str, names: Collection[str]) -> bool:
+    """Whether a buffer helps to compute a weight, as in spectral norm and pruning.
+
+    A mean of unit vectors or of masks is neither, and can make the weight explode.
+    """
+    *path, leaf = buffer.split(".")
+    stem, _, suffix = buffer.rpartition("_")
+    if suffix in ("u", "v", "mask") and f"{stem}_orig" in names:
+        return True
+    return "parametrizations" in path and not leaf.startswith("original")
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    quoted = [repr(name) for name in names]
+    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + more or "nothing"

@@ -1,6 +1,7 @@
 """The multi-tensor moving average."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,15 +9,28 @@ from torch import Tensor
 from pyutils._core import torch_compat
 from pyutils._core.checks import check_number
 from pyutils._core.layout import check_strided, overlaps_itself
-from pyutils._core.sharding import local_shards
+from pyutils._core.sharding import is_sharded, local_shards, shardings
 from pyutils.ops import native
 
+Tensors = tuple[Tensor, ...]
+# Each pair picks its decay from these by index. They are a vector if the host must not read them.
+Decays = tuple[float, ...] | Tensor
+
+MAX_DECAYS = 16
 AVERAGE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _KERNEL_DTYPES = {
     *AVERAGE_DTYPES,
     *(torch.complex128, torch.complex64, torch.complex32),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
 }
+# Tensors cross between devices in batches, so that there is never a second copy of a model.
+_BATCH_BYTES = 64 << 20
+
+
+class _Pair(NamedTuple):
+    average: Tensor
+    tensor: Tensor
+    decay_index: int
 
 
 def ema_update_(
@@ -30,14 +44,15 @@ def ema_update_(
     if isinstance(averages, Tensor) or isinstance(tensors, Tensor):
         raise TypeError("averages and tensors must be lists of tensors, not single tensors")
     averages, tensors = tuple(averages), tuple(tensors)
-    decay = check_decay(decay)
-    if try_update(averages, tensors, decay):
-        return
     if len(averages) != len(tensors):
         raise ValueError(f"got {len(averages)} averages for {len(tensors)} tensors")
+    decay = check_decay(decay)
+    decays = decay.reshape(1) if isinstance(decay, Tensor) else (decay,)
+    if _try_direct(averages, tensors, decays) or _try_shards(averages, tensors, decays):
+        return
     for index, (average, tensor) in enumerate(zip(averages, tensors, strict=True)):
         check_pair(average, tensor, f"pair {index}")
-    update_checked(averages, tensors, decay)
+    update_checked(averages, tensors, decays, [0] * len(averages))
 
 
 def check_decay(decay: float | Tensor) -> float | Tensor:
@@ -46,15 +61,28 @@ def check_decay(decay: float | Tensor) -> float | Tensor:
         if decay.dim() != 0 or not decay.is_floating_point():
             shape = tuple(decay.shape)
             raise ValueError(f"a tensor decay must be a 0-d float, got {decay.dtype} {shape}")
-        if not (decay.is_cpu and torch_compat.is_eager()):
+        if not is_free_to_read(decay):
             return decay.detach()
         decay = decay.item()
     return check_number("decay", decay, 0, 1)
 
 
-def check_pair(average: Tensor, tensor: Tensor, name: str) -> None:
-    check_strided(name, average)
+def is_free_to_read(tensor: Tensor) -> bool:
+    return tensor.is_cpu and torch_compat.is_eager()
+
+
+def check_tensor(tensor: Tensor, name: str) -> None:
     check_strided(name, tensor)
+    if hasattr(tensor, "ds_id") and tensor.numel() == 0:
+        raise ValueError(
+            f"{name}: DeepSpeed ZeRO-3 has emptied this parameter, so it cannot be averaged. "
+            "Use ZeRO stage 1 or 2, or FSDP2"
+        )
+
+
+def check_pair(average: Tensor, tensor: Tensor, name: str) -> None:
+    check_tensor(average, name)
+    check_tensor(tensor, name)
     if average.shape != tensor.shape:
         shapes = f"{tuple(average.shape)} and {tuple(tensor.shape)}"
         raise ValueError(f"{name}: the average and the tensor have shapes {shapes}")
@@ -70,103 +98,172 @@ def _kind(dtype: torch.dtype) -> object:
     return float if dtype.is_floating_point else complex if dtype.is_complex else dtype
 
 
-def try_update(
-    averages: tuple[Tensor, ...],
-    tensors: tuple[Tensor, ...],
-    decay: float | Tensor,
-    *,
-    copy_last: int = 0,
-    enforce_dtype: bool = False,
-    dtype: torch.dtype | None = None,
-) -> bool:
-    """Take the short road, or change nothing and return False.
-
-    The last ``copy_last`` pairs are copied. With ``enforce_dtype``, every average must have the
-    dtype that ``EMA(dtype=dtype)`` would give it.
-    """
-    if not (torch_compat.is_eager() and averages and isinstance(decay, float)):
-        return False
-    first = averages[0]
-    if type(first) not in torch_compat.ORDINARY_TYPES or not native.supports(first.device):
-        return False
-    fixed = getattr(native._C.DType, str(dtype).removeprefix("torch.")) if dtype else None
-    device = first.get_device()
-    return native._C.try_ema_update(
-        averages, tensors, decay, copy_last, device, enforce_dtype, fixed
-    )
-
-
-@torch.no_grad()
 def update_checked(
-    averages: Sequence[Tensor], tensors: Sequence[Tensor], decay: float | Tensor
+    averages: Tensors, tensors: Tensors, decays: Decays, decay_indices: Sequence[int]
 ) -> None:
     """Update any pairs that have passed ``check_pair``."""
-    pairs = [local_shards(*pair) for pair in zip(averages, tensors, strict=True)]
-    if not try_update(tuple(a for a, _ in pairs), tuple(t for _, t in pairs), decay):
-        _update_by_device(_without_repeats(pairs), decay)
+    _update_by_device(_without_repeats(_local_pairs(averages, tensors, decay_indices)), decays)
 
 
-def _without_repeats(pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+class UpdatePlan:
+    """Lets pairs that have passed ``check_pair`` skip it, until something about them changes.
+
+    It holds no tensor, so it serves any that have the same dtypes, devices, layouts and sharding.
+    """
+
+    def __init__(self, averages: Tensors, tensors: Tensors, decay_indices: Sequence[int]) -> None:
+        self._decay_indices = bytes(decay_indices)
+        self._specs: list[object] | None = None
+        self._digest: int | None = None
+        if not _binding_may_read(torch_compat.dtensor_locals(averages[:1])):
+            return
+        if any(map(is_sharded, averages)):
+            self._specs = torch_compat.dtensor_specs(averages + tensors)
+            if all(spec is None for spec in self._specs):  # This torch hides them elsewhere.
+                return
+            averages, tensors = map(torch_compat.dtensor_locals, (averages, tensors))
+        pairs = list(map(_Pair, averages, tensors, decay_indices))
+        if len(_without_repeats(pairs)) == len(pairs):
+            self._digest = native._C.ema_digest(averages, tensors)
+
+    def try_update(self, averages: Tensors, tensors: Tensors, decays: Decays) -> bool:
+        """Update every average, or change nothing and return False."""
+        if self._digest is None:
+            return False
+        if self._specs is not None:
+            if torch_compat.dtensor_specs(averages + tensors) != self._specs:
+                return False
+            averages, tensors = map(torch_compat.dtensor_locals, (averages, tensors))
+        if _try_direct(averages, tensors, decays, self._decay_indices, self._digest):
+            return True
+        # The pairs may be on several devices, or non-contiguous.
+        if _binding_may_read(averages) and native._C.ema_digest(averages, tensors) == self._digest:
+            _update_by_device(list(map(_Pair, averages, tensors, self._decay_indices)), decays)
+            return True
+        return False
+
+
+def _binding_may_read(averages: Tensors) -> bool:
+    if not averages or not isinstance(first := averages[0], Tensor):
+        return False
+    # To the binding, parameters that ZeRO-3 has emptied would look like nothing to do.
+    return native.choose_path(first.device, first) == native.DIRECT and not hasattr(first, "ds_id")
+
+
+def _try_direct(
+    averages: Tensors,
+    tensors: Tensors,
+    decays: Decays,
+    decay_indices: bytes = b"",
+    digest: int | None = None,
+) -> bool:
+    """Update dense pairs on one device in one call, or change nothing and return False."""
+    if not _binding_may_read(averages):
+        return False
+    if isinstance(decays, Tensor):
+        decays = decays.to(averages[0].device, torch.float64)
+    device = averages[0].get_device()
+    return native._C.try_ema_update(averages, tensors, decays, decay_indices, device, digest)
+
+
+def _try_shards(averages: Tensors, tensors: Tensors, decays: Decays) -> bool:
+    if not (torch_compat.is_eager() and any(map(is_sharded, averages))):
+        return False
+    shards = torch_compat.dtensor_locals(averages), torch_compat.dtensor_locals(tensors)
+    return shardings(averages) == shardings(tensors) and _try_direct(*shards, decays)
+
+
+def _local_pairs(averages: Tensors, tensors: Tensors, decay_indices: Sequence[int]) -> list[_Pair]:
+    triples = zip(averages, tensors, decay_indices, strict=True)
+    return [_Pair(*local_shards(average, tensor), index) for average, tensor, index in triples]
+
+
+def _without_repeats(pairs: list[_Pair]) -> list[_Pair]:
     # A state dict lists a tied weight under each of its names, as separate tensor objects.
     by_address = torch_compat.is_eager()
+    numbers: dict[object, int] = {}
 
-    def identity(tensor: Tensor) -> object:
+    def identity(tensor: Tensor) -> int:
+        key: object = tensor  # not its `id()`, which would tie a compiled graph to this object
         if by_address and type(tensor) in torch_compat.ORDINARY_TYPES and tensor.data_ptr():
-            return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
-        return id(tensor)
+            key = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+        return numbers.setdefault(key, len(numbers))
 
-    unique: dict[object, tuple[Tensor, Tensor]] = {}
-    for index, (average, tensor) in enumerate(pairs):
-        _, first_tensor = unique.setdefault(identity(average), (average, tensor))
-        if identity(first_tensor) != identity(tensor):
+    unique: dict[int, _Pair] = {}
+    for index, pair in enumerate(pairs):
+        first = unique.setdefault(identity(pair.average), pair)
+        if first is not pair and identity(first.tensor) != identity(pair.tensor):
             raise ValueError(f"pair {index}: its average already follows another tensor")
     return list(unique.values())
 
 
-def _update_by_device(pairs: list[tuple[Tensor, Tensor]], decay: float | Tensor) -> None:
-    together: dict[tuple[torch.device, bool], list[tuple[Tensor, Tensor]]] = {}
-    apart = []
-    for average, tensor in pairs:
-        if tensor.device == average.device:
-            key = (average.device, _kernel_takes(average, tensor))
-            together.setdefault(key, []).append((average, tensor))
-        else:
-            apart.append((average, tensor))
-    for (_, use_kernel), group in together.items():
-        _update_group([a for a, _ in group], [t for _, t in group], decay, use_kernel)
-    # One at a time, so that an offloaded average never needs room for a second model.
-    for average, tensor in apart:
-        moved = tensor.to(average.device)
-        _update_group([average], [moved], decay, _kernel_takes(average, moved))
+@torch.no_grad()
+def _update_by_device(pairs: list[_Pair], decays: Decays) -> None:
+    groups: dict[tuple[torch.device, torch.device], list[_Pair]] = {}
+    for pair in pairs:
+        groups.setdefault((pair.average.device, pair.tensor.device), []).append(pair)
+    for (device, source), group in groups.items():
+        for batch in [group] if device == source else _fetch(group, source, device):
+            _update_on_device(batch, decays)
 
 
-def _kernel_takes(average: Tensor, tensor: Tensor) -> bool:
-    if torch_compat.transform_is_active():
+def _fetch(pairs: list[_Pair], source: torch.device, device: torch.device) -> Iterator[list[_Pair]]:
+    """Yield the pairs in batches, with their tensors copied to ``device``."""
+    # Such copies land in pinned memory, and one wait serves a whole batch.
+    overlap = (source.type, device.type) == ("cuda", "cpu") and torch_compat.is_eager()
+    batch, size = [], 0
+    for number, (average, tensor, decay_index) in enumerate(pairs, 1):
+        batch.append(_Pair(average, tensor.to(device, non_blocking=overlap), decay_index))
+        size += tensor.numel() * tensor.element_size()
+        if size >= _BATCH_BYTES or number == len(pairs):
+            if overlap:
+                torch.cuda.current_stream(source).synchronize()
+            yield batch
+            batch, size = [], 0
+
+
+def _update_on_device(pairs: list[_Pair], decays: Decays) -> None:
+    if torch_compat.is_eager():
+        averages, tensors, decay_indices = zip(*pairs, strict=True)
+        if _try_direct(averages, tensors, decays, bytes(decay_indices)):
+            return
+    groups: dict[tuple[int, bool], list[_Pair]] = {}
+    for pair in pairs:
+        groups.setdefault((pair.decay_index, _op_takes(pair)), []).append(pair)
+    for (decay_index, use_op), group in groups.items():
+        update = _update_by_op if use_op else _update_by_torch
+        update([p.average for p in group], [p.tensor for p in group], decays[decay_index])
+
+
+def _op_takes(pair: _Pair) -> bool:
+    if native.choose_path(pair.average.device, pair.average, pair.tensor) == native.PLAIN:
         return False
-    for value in (average, tensor):
-        if type(value) not in torch_compat.ORDINARY_TYPES or value.dtype not in _KERNEL_DTYPES:
+    for value in (pair.average, pair.tensor):
+        if value.dtype not in _KERNEL_DTYPES:
             return False
         if not torch.compiler.is_compiling() and (value.is_conj() or value.is_neg()):
             return False
-    return native.supports(average.device)
+    return True
 
 
-def _update_group(
-    averages: list[Tensor], tensors: list[Tensor], decay: float | Tensor, use_kernel: bool
-) -> None:
-    device_decay = None
-    if use_kernel and torch.compiler.is_compiling() and not isinstance(decay, Tensor):
-        # An op's float argument is compiled in, so each new decay would compile again.
-        decay = torch.ones((), dtype=torch.float64, device=averages[0].device).mul(decay)
+def _update_by_op(averages: list[Tensor], tensors: list[Tensor], decay: float | Tensor) -> None:
+    op, device = torch.ops.pyutils.ema_update_.default, averages[0].device
     if isinstance(decay, Tensor):
-        device_decay = decay.to(averages[0].device, torch.float64 if use_kernel else decay.dtype)
-        decay = 0.0
-    if use_kernel:
-        torch.ops.pyutils.ema_update_.default(averages, tensors, decay, device_decay)
-        if not torch.compiler.is_compiling():
-            torch.autograd.graph.increment_version(averages)
+        op(averages, tensors, 0.0, decay.to(device, torch.float64))
+    elif torch.compiler.is_compiling():
+        # An op's float argument is compiled in, so each new decay would compile again.
+        op(averages, tensors, 0.0, torch.ones((), dtype=torch.float64, device=device).mul(decay))
     else:
-        _plain_update(averages, tensors, decay, device_decay)
+        op(averages, tensors, decay, None)
+    if not torch.compiler.is_compiling():
+        torch.autograd.graph.increment_version(averages)
+
+
+def _update_by_torch(averages: list[Tensor], tensors: list[Tensor], decay: float | Tensor) -> None:
+    if isinstance(decay, Tensor):
+        _plain_update(averages, tensors, 0.0, decay.to(averages[0].device))
+    else:
+        _plain_update(averages, tensors, decay, None)
 
 
 def _plain_update(

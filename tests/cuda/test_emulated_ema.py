@@ -4,23 +4,30 @@ import math
 import pytest
 import torch
 
+from pyutils.ops.ema import MAX_DECAYS
 from tests.cuda.emulator import DTYPE_CODES, FLOATS, at_offset, lead_is_intact
 
-PAIRS_PER_LAUNCH = 1090
+PAIRS_PER_LAUNCH = 1050
 # Shorter than a head, around a pack, and around one and two blocks' worth.
 SIZES = [1, 2, 7, 8, 9, 257, 4095, 4096, 4097, 8203]
 
 
-def update(emulator, pairs, decay, device_decay=None):
-    fields = [(a, s, a.numel(), DTYPE_CODES[a.dtype], DTYPE_CODES[s.dtype]) for a, s in pairs]
-    return emulator.launches("ema", decay, device_decay, len(pairs), *itertools.chain(*fields))
+def update(emulator, pairs, *decays, device_decays=None):
+    """The pairs take the decays in turn."""
+    fields = [
+        (a, s, a.numel(), DTYPE_CODES[a.dtype], DTYPE_CODES[s.dtype], i % len(decays))
+        for i, (a, s) in enumerate(pairs)
+    ]
+    table = [*decays, *[math.nan] * (MAX_DECAYS - len(decays))]
+    return emulator.launches("ema", *table, device_decays, len(pairs), *itertools.chain(*fields))
 
 
-def check(emulator, pairs, decay, device_decay=None):
-    weight = 1 - (decay if device_decay is None else device_decay.item())
+def check(emulator, pairs, *decays, device_decays=None):
+    used = itertools.cycle(decays if device_decays is None else device_decays.tolist())
     before = [(a.double().clone(), s.clone()) for a, s in pairs]
-    launches = update(emulator, pairs, decay, device_decay)
+    launches = update(emulator, pairs, *decays, device_decays=device_decays)
     for (average, source), (old, old_source) in zip(pairs, before, strict=True):
+        weight = 1 - next(used)
         exact = old + weight * (old_source.double() - old)
         arithmetic = torch.finfo(torch.promote_types(average.dtype, torch.float32)).eps
         stored = torch.finfo(average.dtype)
@@ -59,8 +66,29 @@ def test_bytes_are_copied(emulator):
         assert lead_is_intact(average)
 
 
-def test_decay_on_the_device_replaces_the_other(emulator):
-    check(emulator, [random_pair(100)], 0.5, torch.tensor(0.9, dtype=torch.float64))
+def averages_of_one_source(size, dtypes, offsets):
+    source = random_pair(size, dtypes)[1]
+    return [(random_pair(size, dtypes, (offset, 0))[0], source) for offset in offsets]
+
+
+def test_decays_on_the_device_replace_the_others(emulator):
+    pairs = [*averages_of_one_source(100, FLOATS[1:3], [0, 0]), random_pair(100)]
+    decays = torch.tensor([0.9, 0.2, 0], dtype=torch.float64)
+    check(emulator, pairs, 0.5, 0.5, 0.5, device_decays=decays)
+
+
+@pytest.mark.parametrize(("offsets", "passes"), [([0, 0, 8], 1), ([0, 1, 1], 2), ([3, 0, 3], 3)])
+def test_averages_that_are_aligned_alike_share_a_pass(emulator, offsets, passes):
+    mixes = list(itertools.product(FLOATS, repeat=2))
+    pairs = [p for mix in mixes for n in SIZES for p in averages_of_one_source(n, mix, offsets)]
+    (launch,) = check(emulator, pairs, 0.75, 0.1, 0.0)
+    assert launch.blocks_x == passes * len(mixes) * sum(math.ceil(n / 4096) for n in SIZES)
+
+
+def test_the_averages_of_one_source_may_fall_into_two_launches(emulator):
+    mix = FLOATS[1], FLOATS[1]
+    pairs = [pair for _ in range(263) for pair in averages_of_one_source(5, mix, [0] * 4)]
+    assert [launch.blocks_x for launch in check(emulator, pairs, 0.9, 0.7, 0.5, 0.3)] == [263, 1]
 
 
 def test_weight_is_subtracted_in_double(emulator):

@@ -5,10 +5,12 @@
 
 void emulation::call() {
   pyutils::EmaArgs args{};
-  read(args.decay, args.device_decay, args.pair_count);
+  for (double& decay : args.decays) read(decay);
+  read(args.device_decays, args.pair_count);
   std::vector<pyutils::EmaPair> pairs(args.pair_count);
   for (pyutils::EmaPair& pair : pairs) {
-    read(pair.average, pair.source, pair.count, pair.average_dtype, pair.source_dtype);
+    read(pair.average, pair.source, pair.count, pair.average_dtype, pair.source_dtype,
+         pair.decay_index);
   }
   args.pairs = pairs.data();
   pyutils::cuda::ema_update(args, kStream);
