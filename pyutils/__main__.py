@@ -5,7 +5,7 @@ import pickle
 import sys
 from collections.abc import Sequence
 
-from pyutils import _self_check, checkpoint
+from pyutils import _self_check, checkpoint, ema
 
 
 def main(arguments: Sequence[str] = ()) -> int:
@@ -13,6 +13,7 @@ def main(arguments: Sequence[str] = ()) -> int:
     parser.set_defaults(run=lambda options: _self_check.run())
     commands = parser.add_subparsers(title="commands")
     checkpoint.add_commands(commands)
+    ema.add_commands(commands)
     options = parser.parse_args(arguments)
     try:
         return options.run(options)

@@ -1,0 +1,123 @@
+"""After its first update an EMA checks nothing in Python, and still misses no change."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from pyutils import EMA, PostHocEMA, ema_update_
+from pyutils.ema._tracker import Tracker
+from pyutils.ops import ema as ema_op
+from tests.ema.devices import on_device
+from tests.ema.test_ema import constant, convnet, fill, level
+from tests.memory import extra_peak_bytes
+
+
+def forbid_the_slow_path(monkeypatch):
+    monkeypatch.setattr(Tracker, "_aligned_weights", None)
+    monkeypatch.setattr(ema_op, "check_pair", None)
+
+
+@pytest.mark.parametrize("kind", ["float", "device decay", "post-hoc"])
+def test_no_allocation_and_no_python_check(device, native_backend, kind, monkeypatch, tmp_path):
+    model = convnet(device).bfloat16()
+    if kind == "post-hoc":
+        ema = PostHocEMA(model, tmp_path)
+    else:
+        ema = EMA(model, 0.9 if kind == "float" else on_device(0.9, device), buffers="copy")
+    ema.update()
+    forbid_the_slow_path(monkeypatch)
+    monkeypatch.setattr(ema_op, "_update_by_device", None)
+    assert extra_peak_bytes(ema.update, device) == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"every": 2, "start_step": 1}, {"warmup": False}])
+def test_a_device_decay_gives_what_a_float_does(device, backend, options):
+    model, decay = convnet(device), on_device(0.25, device)
+    ours, plain = (EMA(model, value, buffers="copy", **options) for value in (decay, 0.25))
+    for step in range(1, 9):
+        fill(model, step)[1].running_mean.fill_(step)
+        decay.fill_(step / 8)
+        plain.decay = step / 8
+        ours.update(), plain.update()
+        assert_close(ours.shadow, plain.shadow, atol=0, rtol=0)
+        assert float(ours.current_decay) == plain.current_decay
+
+
+def test_ema_update_with_a_device_decay(device, backend):
+    average = torch.zeros(3, device=device)
+    ema_update_([average], [torch.ones_like(average)], on_device(0.75, device))
+    assert level(average) == 0.25
+
+
+def test_a_non_contiguous_weight_skips_the_python_checks(device, native_backend, monkeypatch):
+    model = nn.Sequential(constant(0, device), constant(0, device))
+    model[0].weight.data = torch.zeros(2, 4, device=device)[:, ::2]
+    ema = EMA(model, 0.5, warmup=False)
+    ema.update()
+    forbid_the_slow_path(monkeypatch)
+    fill(model, 2)
+    ema.update()
+    assert list(map(level, ema.shadow.values())) == [1, 1]
+
+
+@pytest.mark.cuda
+def test_an_offloaded_average_skips_the_python_checks(monkeypatch):
+    ema = EMA(model := fill(convnet("cuda"), 0), 0.5, warmup=False, device="cpu")
+    ema.update()
+    forbid_the_slow_path(monkeypatch)
+    fill(model, 2)
+    ema.update()
+    assert {level(average) for average in ema.shadow.values()} == {1}
+
+
+def test_tensors_cross_devices_in_bounded_batches(device, monkeypatch):
+    monkeypatch.setattr(ema_op, "_BATCH_BYTES", 40)
+    sizes = [4, 4, 4, 30, 1]
+    pairs = [ema_op._Pair(torch.zeros(n), torch.ones(n, device=device), n) for n in sizes]
+    batches = list(ema_op._fetch(pairs, pairs[0].tensor.device, torch.device("cpu")))
+    sums = [[int(pair.tensor.sum()) for pair in batch] for batch in batches]
+    assert sums == [[4, 4, 4], [30], [1]]
+
+
+def test_changes_are_noticed_after_many_updates(backend):
+    ema = EMA(model := constant(0), 0.5, warmup=False)
+
+    def settle():
+        for _ in range(3):
+            ema.update()
+
+    settle()
+    ema.shadow["weight"] = ema.shadow["weight"].bfloat16()
+    settle()
+    assert ema.shadow["weight"].dtype == torch.float32
+    model.weight.data = torch.tensor([[0.0, 8], [16, 0]]).T
+    settle()
+    assert ema.shadow["weight"].tolist() == [[0, 14], [7, 0]]
+    model.weight.data.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"'weight'.*freed"):
+        ema.update()
+    model.weight.data = torch.zeros(4, 1)
+    with pytest.raises(ValueError, match=r"'weight'.*\(4, 1\)"):
+        ema.update()
+
+
+def test_a_shadow_that_lists_a_tied_weight_twice(backend):
+    model = nn.Sequential(constant(0), constant(0))
+    model[1].weight = model[0].weight
+    ema = EMA(model, 0.5, warmup=False)
+    ema.shadow["1.weight"] = ema.shadow["0.weight"].detach()
+    fill(model, 8)
+    for expected in (4, 6, 7):
+        ema.update()
+        assert level(ema.shadow["1.weight"]) == expected
+
+
+def test_remembering_many_lists_never_hides_an_overlap(native_backend):
+    blocks, ones = torch.zeros(20, 10), torch.ones(5)
+    for _ in range(2):
+        for block in blocks:
+            ema_update_([block[:5], block[5:]], [ones, ones], 0.5)
+            with pytest.raises(ValueError, match="shares memory"):
+                ema_update_([block[:5], block[4:9]], [ones, ones], 0.5)
+    assert level(blocks) == 0.75
