@@ -1,0 +1,10 @@
+"""The fused loss and the EMA under Hugging Face's transformers."""
+
+from pyutils.integrations._versions import require
+
+require("transformers", (4, 57), extra="hf")
+
+from pyutils.integrations.hf._ema import EMACallback  # noqa: E402
+from pyutils.integrations.hf._fuse import fuse_loss  # noqa: E402
+
+__all__ = ["EMACallback", "fuse_loss"]

@@ -1,0 +1,157 @@
+"""An exponential moving average of the weights under Lightning's ``Trainer``."""
+
+import copy
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyutils._core.wrappers import match_names
+from pyutils.ema import EMA, trained_weights
+from pyutils.integrations._averaging import ema_factory, is_applied
+from pyutils.integrations._versions import require
+
+require("lightning", (2, 4), extra="lightning")
+
+from lightning.pytorch import Callback, LightningModule, Trainer, strategies  # noqa: E402
+
+__all__ = ["EMACallback"]
+
+_SHARDED = (strategies.FSDPStrategy, strategies.DeepSpeedStrategy, strategies.ModelParallelStrategy)
+
+
+class EMACallback(Callback):
+    """Averages after each optimizer step, and validates, tests and predicts on the average.
+
+    The module keeps the trained weights. As with ``WeightAveraging``, a checkpoint has the average
+    as ``state_dict`` and the trained weights as ``current_model_state``.
+
+    Args:
+        decay: As in ``EMA``, like the other options.
+    """
+
+    def __init__(self, decay: float | Tensor = 0.9999, **ema_options: Any) -> None:
+        self._new_ema = ema_factory(decay, ema_options)
+        self._ema: EMA | None = None
+        self._module: LightningModule | None = None
+        self._step_before_batch = 0
+        self._started_in_this_call = False
+        self._applied_here = False
+
+    @property
+    def ema(self) -> EMA:
+        if self._ema is None:
+            raise AttributeError("there is no average until training begins")
+        return self._ema
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if isinstance(trainer.strategy, _SHARDED):
+            name = type(trainer.strategy).__name__
+            raise ValueError(f"EMACallback needs whole weights on each rank, which {name} lacks")
+        if sum(isinstance(c, EMACallback) for c in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+            raise ValueError("a Trainer can evaluate only one average, but has two EMACallbacks")
+        self._started_in_this_call = False
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _warn_where_the_average_is_lost(trainer)
+        # By now the module is built, on its device, and the same on every rank.
+        if not self._has_average(trainer, pl_module):
+            self._start(pl_module)
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._step_before_batch = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.global_step != self._step_before_batch:
+            self.ema.update()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._has_average(trainer, pl_module) and not is_applied(self._ema):
+            self.ema.apply()
+            self._applied_here = True
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._applied_here:
+            self.ema.restore()
+            self._applied_here = False
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_end = on_predict_end = on_validation_end
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self.on_validation_end(trainer, pl_module)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._module is not pl_module:
+            return
+        trained = checkpoint["state_dict"]
+        averaged = _with_values_from(self.ema.model_state_dict(), trained)
+        is_evaluating = is_applied(self.ema)
+        with trained_weights([self.ema]):
+            state = self.ema.state_dict()
+            if is_evaluating:  # these share the module's memory, which gets the average back
+                trained = copy.deepcopy(trained)
+        # Only averages that are wider than their weights need room of their own in the file.
+        for name, key in match_names(averaged, state["shadow"]).items():
+            if averaged[key].dtype == state["shadow"][name].dtype:
+                state["shadow"][name] = averaged[key]
+        checkpoint.update(
+            state_dict=averaged,
+            current_model_state=trained,
+            averaging_state={"n_averaged": torch.tensor(self.ema.num_updates)},
+            ema_state=state,
+        )
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if "current_model_state" not in checkpoint:
+            if checkpoint["global_step"] and trainer.state.fn == "fit":
+                message = "the checkpoint has no average, so it starts again from the weights"
+                warnings.warn(message, stacklevel=2)
+            self._ema = self._module = None
+            return
+        # Lightning has put the average into the module, so a new EMA begins as that average.
+        self._start(pl_module)
+        if "ema_state" in checkpoint:
+            self.ema.load_state_dict(checkpoint["ema_state"])
+        else:  # from WeightAveraging
+            self.ema.num_updates = int(checkpoint["averaging_state"]["n_averaged"])
+        pl_module.load_state_dict(checkpoint["current_model_state"], pl_module.strict_loading)
+
+    def _start(self, pl_module: LightningModule) -> None:
+        self._ema = None  # frees the old average first
+        self._ema, self._module = self._new_ema(pl_module), pl_module
+        self._started_in_this_call = True
+
+    def _has_average(self, trainer: Trainer, pl_module: LightningModule) -> bool:
+        # Callbacks are not told of a checkpoint with weights only, and the average is not theirs.
+        if trainer.ckpt_path is not None and not self._started_in_this_call:
+            self._ema = self._module = None
+        return self._module is pl_module
+
+
+def _with_values_from(source: dict[str, Any], state: dict[str, Any]) -> dict[str, Any]:
+    """A copy of ``state``, with its names and version metadata, and the values of ``source``."""
+    result = copy.copy(state)
+    result.update({name: source[key] for name, key in match_names(source, state).items()})
+    return result
+
+
+def _warn_where_the_average_is_lost(trainer: Trainer) -> None:
+    if any(getattr(saver, "save_weights_only", False) for saver in trainer.checkpoint_callbacks):
+        warnings.warn(
+            "with save_weights_only=True, checkpoints hold the trained weights and no average",
+            stacklevel=2,
+        )
+    if "MultiProcessing" in type(trainer.strategy.launcher).__name__:
+        warnings.warn(
+            "this strategy trains in child processes, so after fit the average is only in the "
+            "checkpoints: give ckpt_path to validate, test and predict",
+            stacklevel=2,
+        )
