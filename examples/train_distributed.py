@@ -2,11 +2,13 @@
 
     torchrun --nproc-per-node 2 examples/train_distributed.py --parallel fsdp
 
+After SIGTERM, which is how Slurm ends a job, it saves that very step before it exits.
 On the CPU the restarted run ends with exactly the weights of one that was never disturbed.
 Needs the torchdata package, whose loader can resume in the middle of an epoch.
 """
 
 import argparse
+import signal
 from collections.abc import Sequence
 
 import torch
@@ -74,7 +76,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     objects = {"model": model, "optim": optim, "schedule": schedule, "ema": ema}
     objects |= {"loader": loader, "logger": logger}
-    with pyutils.Checkpointer(args.output, objects, best="max", background=True) as checkpointer:
+    with pyutils.Checkpointer(
+        args.output, objects, best="max", background=True, signals=[signal.SIGTERM]
+    ) as checkpointer:
         step = checkpointer.restore() or 0
         print(f"Starting after step {step}")
         # The loader resumes in the epoch of the saved step, even if that step was its last.
@@ -89,11 +93,17 @@ def main(argv: Sequence[str] | None = None) -> None:
                 ema.update()
                 logger.update(loss=loss)
                 step += 1
-                if step % args.save_every == 0 or step == args.epochs * len(loader):
+                is_last = step == args.epochs * len(loader)
+                if checkpointer.due() or step % args.save_every == 0 or is_last:
                     with ema:
                         percent = top1(model, validation, device)
                     checkpointer.save(step, metric=percent)
                     print(f"step {step}  {logger}  top-1 of the average: {percent:.1f}%")
+                if checkpointer.interrupted:
+                    break
+            if checkpointer.interrupted:
+                print(f"Stopping after step {step}")
+                break
     torch.distributed.destroy_process_group()
 
 

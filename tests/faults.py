@@ -20,10 +20,14 @@ class Killed(BaseException):
 
 
 class Disk:
-    """Records file operations under ``root`` as (name, path), and can fail the Nth."""
+    """Records file operations under ``root`` as (name, path), and can fail the Nth.
 
-    def __init__(self, root, fail_at=None, kill=False):
+    ``error`` is an errno or an exception class. With ``reads``, each read and stat counts too.
+    """
+
+    def __init__(self, root, fail_at=None, kill=False, *, error=errno.ENOSPC, reads=False):
         self.root, self.fail_at, self.kill = str(root), fail_at, kill
+        self.error, self.reads = Killed if kill else error, reads
         self.calls = []
         self._descriptors = {}
 
@@ -39,14 +43,16 @@ class Disk:
             raise Killed
         self.calls.append((operation, os.path.relpath(path, self.root)))
         if len(self.calls) - 1 == self.fail_at:
-            raise Killed if self.kill else OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            error = self.error
+            raise OSError(error, os.strerror(error)) if isinstance(error, int) else error
 
     @contextmanager
     def watching(self):
         with pytest.MonkeyPatch.context() as patch:
             for name in ("open", "fsync", "rename", "replace", "mkdir", "rmdir", "unlink"):
                 patch.setattr(os, name, self._watched(name))
-            patch.setattr(os, "listdir", self._watched("listdir"))
+            for name in ("listdir", "stat") if self.reads else ("listdir",):
+                patch.setattr(os, name, self._watched(name))
             patch.setattr(builtins, "open", self._open)
             yield self
 
@@ -64,7 +70,7 @@ class Disk:
 
     def _open(self, path, mode="r", *args, **kwargs):
         self.touch("open", path)
-        if "x" not in mode:
+        if "x" not in mode and not (self.reads and mode in ("rb", "wb")):
             return io.open(path, mode, *args, **kwargs)  # noqa: UP020
         disk = self
 
@@ -73,9 +79,36 @@ class Disk:
                 disk.touch("write", path)
                 return super().write(data)
 
+            def readinto(self, buffer):
+                disk.touch("read", path)
+                return super().readinto(buffer)
+
+            def readall(self):
+                disk.touch("read", path)
+                return super().readall()
+
         raw = WatchedFile(path, mode)
         self._descriptors[raw.fileno()] = path
+        if mode == "rb":
+            return io.BufferedReader(raw)
         return io.BufferedRandom(raw) if "+" in mode else io.BufferedWriter(raw)
+
+
+@contextmanager
+def mounted(kind):
+    """Refuse the renames that a "gcsfuse" or an S3 "mountpoint" folder does. A "disk" takes all."""
+    real = os.replace
+
+    def rename(source, target):
+        if kind == "mountpoint" or (kind == "gcsfuse" and os.path.isdir(source)):
+            code = errno.EMFILE if kind == "gcsfuse" else errno.ENOSYS
+            raise OSError(code, os.strerror(code), os.fspath(source))
+        real(source, target)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "rename", rename)
+        patch.setattr(os, "replace", rename)
+        yield
 
 
 @contextmanager

@@ -12,8 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from pyutils._core.paths import StrPath as StrPath
-from pyutils._core.paths import as_path as as_path
+from pyutils._core.paths import StrPath
 
 if sys.platform != "win32":
     import fcntl

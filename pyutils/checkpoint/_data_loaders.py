@@ -82,4 +82,5 @@ def why_inexact(loader: DataLoader) -> str | None:
 
 
 def _inner(loader: DataLoader) -> Any:
-    return getattr(loader, "base_dataloader", loader)
+    """Return the loader inside accelerate's, or else the loader itself."""
+    return vars(loader)["base_dataloader"] if "use_stateful_dataloader" in vars(loader) else loader

@@ -52,5 +52,10 @@ def saved(directory):
     return sorted(path for path in directory.glob("save-*") if not path.suffix)
 
 
+def listed(directory):
+    """Return the steps that `Checkpointer` takes for finished, oldest first."""
+    return [checkpoint.step for checkpoint in Checkpointer(directory, {}).checkpoints()]
+
+
 def steps(directory):
     return [int(path.name.split("-")[-1]) for path in saved(directory)]

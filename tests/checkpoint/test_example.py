@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from examples import train_distributed
 from pyutils import EMA, Checkpointer, find_free_port
 from tests.checkpoint.states import steps
 from tests.ranks import LOOPBACK, run_ranks
+
+pytest.importorskip("torchdata")
+from examples import train_distributed
 
 STEPS_PER_EPOCH = 16
 

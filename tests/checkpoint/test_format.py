@@ -12,11 +12,10 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import pyutils
 from tests.checkpoint.states import Box, saved
-from tests.checkpoint.training import whole
+from tests.checkpoint.training import StatefulDataLoader, whole
 from tests.ranks import run_ranks
 
 FIXTURES = Path(__file__).with_name("format-1")

@@ -3,18 +3,20 @@
 import random
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DistributedSampler, TensorDataset
-from torchdata.stateful_dataloader import StatefulDataLoader
-from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 import pyutils
 from pyutils._core.nested import map_nested
 from pyutils.checkpoint._tree import snapshot
+
+StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+samplers = pytest.importorskip("torchdata.stateful_dataloader.sampler")
 
 STEPS_PER_EPOCH = 4
 
@@ -41,7 +43,7 @@ def make_loader(shuffling, workers):
         "shuffle": {"shuffle": True},
         "generator": {"shuffle": True, "generator": torch.Generator().manual_seed(rank)},
         "sampler": {"sampler": DistributedSampler(data, ranks, rank)},
-        "stateful sampler": {"sampler": StatefulDistributedSampler(data, ranks, rank)},
+        "stateful sampler": {"sampler": samplers.StatefulDistributedSampler(data, ranks, rank)},
     }[shuffling]
     context = "fork" if workers else None
     return StatefulDataLoader(
