@@ -1,98 +1,113 @@
-// No element depends on another here, so a long row is cut into segments, a block for each.
-// The thread that reads an element is the one that writes it, which makes it safe in place.
+// The thread that reads an element is the one that writes it, which makes this safe in place.
 #include "cuda/cross_entropy.cuh"
 
 namespace pyutils::cuda {
 namespace {
 
-constexpr int64_t kMaxSegments = 65535;  // the limit of gridDim.y
+template <class V>
+PYUTILS_DEVICE RowCoefficients<V> saved_coefficients(const CrossEntropyBackward& args,
+                                                     int64_t row) {
+  const V* saved = static_cast<const V*>(args.coefficients) + row;
+  return {saved[0], saved[args.rows], saved[2 * args.rows], saved[3 * args.rows]};
+}
 
-template <class T>
-PYUTILS_DEVICE void write_zeros(Member member, T* grad, int64_t count, int64_t stride) {
-  constexpr int kLanes = kPackBytes / sizeof(T);
-  walk<kLanes, 1>(
-      member, count, stride == 1 ? head_length<kLanes>(grad) : kNone, kNone,
-      [](int64_t, auto width) { return Pack<T, decltype(width)::kLanes>{}; },
-      [&](int64_t i, auto zeros) {
-        store(locate<decltype(zeros)::kLanes>(grad, i, stride), zeros);
+// Applied before rounding, so that loss scaling saves small half-precision gradients.
+template <class V>
+PYUTILS_DEVICE V row_scale(const CrossEntropyBackward& args, int64_t row) {
+  return static_cast<const V*>(args.grad_loss)[row * args.grad_loss_stride] /
+         *static_cast<const V*>(args.denominator);
+}
+
+template <class T, Access A>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T>)
+    index_backward_kernel(const CrossEntropyBackward __grid_constant__ args, const Plan plan,
+                          const Softcap<T> softcap) {
+  using V = Accumulator<T>;
+  const Member member = plan.teams.member();
+  const Span span = plan.span(args);
+  if (span.row >= args.rows) return;
+  const auto logits = span.of<A, const T>(args, args.logits, args.strides);
+  const auto grad = span.of<A, T>(args, args.grad_logits, args.grad_strides);
+  const RowCoefficients<V> unscaled = saved_coefficients<V>(args, span.row);
+  const RowCoefficients<V> row = unscaled.scaled(row_scale<V>(args, span.row));
+  const int target = span.find(args.target[span.row]);
+  if (unscaled.is_zero()) return write_zeros(member, span.count, grad);
+
+  const ClassWeights<V> weights(args, span);
+  const auto write_slice = [&](auto places, auto stored) {
+    weights.of_batch(places, stored, [&](auto weight_of) {
+      write_gradient(grad, places, stored, softcap, [&](int k, V logit) {
+        return where(places.is_special(k, target), row.target,
+                     class_gradient(row, logit, weight_of(k).in_smoothing()));
+      });
+    });
+  };
+  walk_batches<A, kLanesOf<T>>(member, span.count, grad.data, target, [&](auto places) {
+    in_slices(write_slice, places, logits.read(places));
+  });
+}
+
+template <class T, class Q, Access A>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, 80>)
+    probability_backward_kernel(const CrossEntropyBackward __grid_constant__ args, const Plan plan,
+                                const Softcap<T> softcap) {
+  using V = Accumulator<T>;
+  constexpr int kLanes = kLanesOf<T, Q>;
+  const Member member = plan.teams.member();
+  const Span span = plan.span(args);
+  if (span.row >= args.rows) return;
+  const auto logits = span.of<A, const T>(args, args.logits, args.strides);
+  const auto targets = span.of<A, const Q>(args, args.probabilities, args.probability_strides);
+  const auto grad = span.of<A, T>(args, args.grad_logits, args.grad_strides);
+  const RowCoefficients<V> unscaled = saved_coefficients<V>(args, span.row);
+  const RowCoefficients<V> row = unscaled.scaled(row_scale<V>(args, span.row));
+  if (unscaled.is_zero()) return write_zeros(member, span.count, grad);
+
+  const ClassWeights<V> weights(args, span);
+  const auto write_slice = [&](auto places, auto stored, auto probabilities) {
+    weights.of_batch(places, stored, [&](auto weight_of) {
+      write_gradient(grad, places, stored, softcap, [&](int k, V logit) {
+        const Weight<V> weight = weight_of(k);
+        return class_gradient(row, logit, weight.in_smoothing(), weight.value * probabilities[k]);
+      });
+    });
+  };
+  walk_batches<A, kLanes, kPacksInBatch / 2>(
+      member, span.count, grad.data, kNone, [&](auto places) {
+        in_slices(write_slice, places, logits.read(places), targets.read(places));
       });
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMaxTeamThreads, kMinResidentBlocks<T>)
-    cross_entropy_backward_kernel(const CrossEntropyBackward __grid_constant__ args,
-                                  const Teams teams, const int64_t segment_classes) {
-  using V = Accumulator<T>;
-  constexpr int kLanes = kPackBytes / sizeof(T);
-  const int64_t row = teams.index();
-  if (row >= args.rows) return;
-  const int64_t first = blockIdx.y * segment_classes;
-  const int64_t count = blockIdx.y + 1 < gridDim.y ? segment_classes : args.classes - first;
-  const int64_t stride = args.strides.classes;
-  const int64_t grad_stride = args.grad_strides.classes;
-  const T* logits =
-      static_cast<const T*>(args.logits) + args.row_offset(row, args.strides) + first * stride;
-  T* grad = static_cast<T*>(args.grad_logits) + args.row_offset(row, args.grad_strides) +
-            first * grad_stride;
-
-  const V* saved = static_cast<const V*>(args.coefficients) + row;
-  const RowCoefficients<V> unscaled{saved[0], saved[args.rows], saved[2 * args.rows],
-                                    saved[3 * args.rows]};
-  // Applied before rounding, so that loss scaling saves small half-precision gradients.
-  const RowCoefficients<V> coefficients =
-      unscaled.scaled(static_cast<const V*>(args.grad_loss)[row * args.grad_loss_stride] /
-                      *static_cast<const V*>(args.denominator));
-  const int64_t target = args.target[row] < first ? kNone : args.target[row] - first;
-  if (unscaled.is_zero()) {
-    write_zeros(teams.member(), grad, count, grad_stride);
-    return;
-  }
-
-  const LogitOptions<V> options(args);
-  const auto write_gradient = [&](int64_t i, auto pack) {
-    constexpr int n = decltype(pack)::kLanes;
-    V values[n], slopes[n];
-    options.read(pack, values, slopes);
-    if (n == 1 && i == target) {
-      values[0] = coefficients.target;
-    } else if (options.class_weight) {
-      const V* weights = options.class_weight + first + i;
-#pragma unroll
-      for (int k = 0; k < n; ++k) values[k] = class_gradient(coefficients, values[k], weights[k]);
-    } else {
-#pragma unroll
-      for (V& value : values) value = class_gradient(coefficients, value, V(1));
-    }
-#pragma unroll
-    for (int k = 0; k < n; ++k) values[k] *= slopes[k];
-    store(locate<n>(grad, i, grad_stride), values);
-  };
-  const int head = stride == 1 && grad_stride == 1 ? head_length<kLanes>(logits, grad) : kNone;
-  walk<kLanes, kRowBatch>(teams.member(), count, head, target, row_loader(logits, stride),
-                          write_gradient);
+void backward_from_indices(const CrossEntropyBackward& args, cudaStream_t stream) {
+  dispatch_access<T, Access::Packed, Access::Skewed>(gradient_access<T>(args), [&](auto access) {
+    launch_backward(index_backward_kernel<T, decltype(access)::value>, stream, args,
+                    Softcap<T>(args.softcap));
+  });
 }
 
-// Segments are equal, bar the last, and start on cache lines if the row does.
-int64_t plan_segment_classes(const CrossEntropyBackward& args, const Teams& teams) {
-  const int64_t loads_per_thread = fills_device(args, teams.size) ? kLoadsPerThread : kRowBatch;
-  const int64_t segments =
-      std::min(ceil_div(loads_per_row(args, args.grad_strides), teams.size * loads_per_thread),
-               kMaxSegments);
-  return ceil_div(ceil_div(args.classes, segments), 64) * 64;
+template <class T, class Q>
+void backward_from_probabilities(const CrossEntropyBackward& args, cudaStream_t stream) {
+  const Access wanted =
+      probabilities_line_up<T, Q>(args) ? gradient_access<T>(args) : Access::Single;
+  dispatch_access<T, Access::Packed>(wanted, [&](auto access) {
+    launch_backward(probability_backward_kernel<T, Q, decltype(access)::value>, stream, args,
+                    Softcap<T>(args.softcap));
+  });
 }
 
 }  // namespace
 
 void cross_entropy_backward(const CrossEntropyBackward& args, cudaStream_t stream) {
   if (args.rows == 0) return;
-  // Where the layouts differ the gradient's decides, as the cache forgives scattered reads sooner.
-  const Teams teams = plan_teams(args, args.grad_strides);
-  const int64_t segment_classes = plan_segment_classes(args, teams);
-  const dim3 blocks(block_count(args, teams), ceil_div(args.classes, segment_classes));
-  dispatch_floating(args.dtype, [&](auto storage) {
-    launch(cross_entropy_backward_kernel<decltype(storage)>, blocks, teams.block_threads, stream,
-           args, teams, segment_classes);
-  });
+  if (args.probabilities) {
+    dispatch_probabilities(args, [&](auto logit, auto probability) {
+      backward_from_probabilities<decltype(logit), decltype(probability)>(args, stream);
+    });
+  } else {
+    dispatch_floating(args.dtype,
+                      [&](auto logit) { backward_from_indices<decltype(logit)>(args, stream); });
+  }
 }
 
 }  // namespace pyutils::cuda

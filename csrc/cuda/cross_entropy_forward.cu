@@ -1,103 +1,37 @@
+// An online softmax: each thread rescales its sums as its maximum rises, so a row is read once.
+//
 // A bad target must stop the program in release builds too, as it does in torch.
 #undef NDEBUG
 #include <cassert>
 
-#include "cuda/cross_entropy.cuh"
+#include "cuda/cross_entropy_sum.cuh"
 
 namespace pyutils::cuda {
 namespace {
 
-// 0 for a row that does not count. That includes one with a bad target, which is so never an index.
+// The options that a kernel supports. `Any` tests them for every eight logits, for which 16-bit
+// ones leave little time, so their common cases get kernels of their own.
+enum class Options { Smoothing, Softcap, Any };
+
+// The usual case gets few, so that more threads are resident. Other options need more for the 32
+// logits in a batch of 16-bit packs.
+template <class T, Access A, Options O>
+constexpr int kRegisters = sizeof(T) > 2 || A == Access::Single ? 64
+                           : O == Options::Smoothing            ? 48
+                                                                : 80;
+
+// One class, relative to the maximum so far. That passes over NaNs, which reach the result through
+// the sum of exponentials.
+template <class T, class V>
+PYUTILS_DEVICE RowSummary<V> summarize_class(V logit, V max, Weight<V> weight) {
+  const V power = softmax_term<T>(logit - max);
+  if (!weight.is_smoothed) return {max, power, 0, 0, 0};
+  return {max, power, weight.value * -(logit - max), weight.value, 1};
+}
+
 template <class V>
-PYUTILS_DEVICE V token_weight(const CrossEntropyForward& args, int64_t row, int64_t target) {
-  if (target == args.ignore_index || !is_valid_target(args, target)) return 0;
-  return args.token_weight ? static_cast<const V*>(args.token_weight)[row] : 1;
-}
-
-// Reading 16-bit logits leaves too little time for the eight instructions of expf, so they get two.
-// The product's rounding costs a relative 1e-7 |x| at most, far less than their own did.
-template <class T, class V>
-PYUTILS_DEVICE V softmax_term(V x) {
-  if constexpr (sizeof(T) > 2) {
-    return exp(x);
-  } else {
-    float power = x * 1.4426950409f;
-#ifdef __CUDA_ARCH__
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
-    return power;
-#else
-    return std::exp2(power);
-#endif
-  }
-}
-
-// An online softmax: each thread rescales its sums as its maximum rises, so the row is read once.
-template <class T, class V>
-PYUTILS_DEVICE void summarize(const CrossEntropyForward& args, const LogitOptions<V>& options,
-                              Member member, const T* row, int64_t target, RowSummary<V>& summary) {
-  constexpr int kLanes = kPackBytes / sizeof(T);
-  const int64_t stride = args.strides.classes;
-  const auto add_to_summary = [&](int64_t i, auto pack) {
-    constexpr int n = decltype(pack)::kLanes;
-    V logits[n], slopes[n];
-    options.read(pack, logits, slopes);
-    // NaNs are passed over here. They reach the result through the sum of exponentials.
-    V max = summary.max;
-#pragma unroll
-    for (const V logit : logits) max = std::fmax(max, logit);
-    summary.raise_max(max);
-
-    V others = 0, spread = 0, weight = n;
-#pragma unroll
-    for (const V logit : logits) others += softmax_term<T>(logit - max);
-    if (options.class_weight) {
-      weight = 0;
-#pragma unroll
-      for (int k = 0; k < n; ++k) {
-        spread -= options.class_weight[i + k] * (logits[k] - max);
-        weight += options.class_weight[i + k];
-      }
-    } else {
-#pragma unroll
-      for (const V logit : logits) spread -= logit - max;
-    }
-    if (n > 1 || i != target) summary.others += others;
-    summary.spread += spread;
-    summary.weight += weight;
-  };
-  const int head = stride == 1 ? head_length<kLanes>(row) : kNone;
-  walk<kLanes, kRowBatch>(member, args.classes, head, target, row_loader(row, stride),
-                          add_to_summary);
-}
-
-template <class T>
-__global__ void __launch_bounds__(kMaxTeamThreads, kMinResidentBlocks<T>)
-    cross_entropy_forward_kernel(const CrossEntropyForward __grid_constant__ args,
-                                 const Teams teams) {
-  using V = Accumulator<T>;
-  const LogitOptions<V> options(args);
-  const Member member = teams.member();
-  const int64_t row = teams.index();
-  // Threads past the last row stay on, since the merge needs the whole block.
-  const int64_t target = row < args.rows ? args.target[row] : args.ignore_index;
-  const V weight = token_weight<V>(args, row, target);
-
-  RowSummary<V> summary{kLowest<V>, 0, 0, 0};
-  const T* logits = static_cast<const T*>(args.logits);
-  if (weight != 0) {
-    logits += args.row_offset(row, args.strides);
-    summarize(args, options, member, logits, target, summary);
-  }
-  summary = merge_team(teams, summary);
-  if (row >= args.rows || member.rank != 0) return;
-
-  assert(is_valid_target(args, target) && "cross_entropy: a target is out of bounds");
-  RowResult<V> result{};
-  if (weight != 0) {
-    V logit[1], slope[1];
-    options.read(load<1>(logits + target * args.strides.classes), logit, slope);
-    result = finish_row(args, summary, logit[0], options.weight(target), weight);
-  }
+PYUTILS_DEVICE void write_row(const CrossEntropyForward& args, int64_t row,
+                              const RowResult<V>& result) {
   static_cast<V*>(args.row_loss)[row] = result.loss;
   V* saved = static_cast<V*>(args.coefficients) + row;
   saved[0] = result.coefficients.max;
@@ -106,78 +40,151 @@ __global__ void __launch_bounds__(kMaxTeamThreads, kMinResidentBlocks<T>)
   saved[3 * args.rows] = result.coefficients.target;
 }
 
-// The sum over rows uses no atomics, whose order would vary. One block does it; if there are many
-// rows, a block for each group first leaves the group's two sums in place of its first two losses.
-constexpr int64_t kGroupRows = 8192;
+template <class T, Access A, Options O>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kRegisters<T, A, O>>)
+    index_forward_kernel(const CrossEntropyForward __grid_constant__ args, Plan plan,
+                         const Softcap<T> softcap) {
+  using V = Accumulator<T>;
+  // The softcap leaves few instructions for each batch's own costs, so it takes larger ones.
+  constexpr int kPacks = O == Options::Softcap ? 2 * kPacksInBatch : kPacksInBatch;
+  if (A == Access::Packed) plan.teams.interleaved = false;  // so it is; saying so frees a register
+  const bool caps = O == Options::Softcap || (O == Options::Any && softcap.is_on());
+  const Member member = plan.teams.member();
+  const int64_t row = plan.teams.index();
+  // Threads past the last row stay on, since the merge needs the whole block.
+  const int64_t target = row < args.rows ? args.target[row] : args.ignore_index;
+  const V weight = row < args.rows ? token_weight<V>(args, row) : 0;
+  // Asked for now, so that the end of the row does not wait for them.
+  Pack<T, 1> at_target{};
+  V target_weight = 0;
+  if (member.rank == 0) {
+    assert(is_valid_target(args, target) && "cross_entropy: a target is out of bounds");
 
-struct Totals {
-  double loss;
-  double weight;
-
-  PYUTILS_DEVICE void merge(Totals part) {
-    loss += part.loss;
-    weight += part.weight;
+    if (weight != 0) {
+      at_target =
+          load<1>(Span{row, target, 1}.of<A, const T>(args, args.logits, args.strides).data);
+      target_weight = class_weight<V>(args, target);
+    }
   }
-};
 
-template <class Fetch>
-PYUTILS_DEVICE Totals sum_in_block(int64_t count, Fetch fetch) {
-  const Teams block{kMaxTeamThreads, 1, kMaxTeamThreads};
-  Totals totals{};
-  walk_in_batches<4>(block.member(), count, kNone, fetch,
-                     [&](int64_t, Totals part) { totals.merge(part); });
-  return merge_team(block, totals);
+  RowSummary<V> summary{kLowest<V>, 0, 0, 0, 0};
+  const bool is_whole = summarize_row<A>(args, plan, weight != 0, summary, [&](const Span& span) {
+    const auto run = span.of<A, const T>(args, args.logits, args.strides);
+    const ClassWeights<V> weights(args, span, O == Options::Any);
+    const int special = span.find(target);
+    RowSummary<V> part{kLowest<V>, 0, 0, 0, 0};
+    const auto add_slice = [&](auto places, auto stored) {
+      constexpr int n = decltype(places)::kCount;
+      const Capped<T, n> logits(stored, softcap, caps);
+      weights.of_batch(places, stored, [&](auto weight_of) {
+        part.add(add_in_pairs<n>([&](int k) {
+          RowSummary<V> one = summarize_class<T>(logits.values[k], part.max, weight_of(k));
+          if (places.is_special(k, special)) one.others = 0;
+          if (O == Options::Softcap) one.spread = one.weight = 0;
+          return one;
+        }));
+      });
+    };
+    walk_batches<A, kLanesOf<T>, kPacks>(member, span.count, run.data, special, [&](auto places) {
+      const auto stored = run.read(places);
+      part.raise_max(raised(part.max, stored.max(), softcap, caps));
+      in_slices(add_slice, places, stored);
+    });
+    return part;
+  });
+  if (!is_whole || member.rank != 0) return;
+
+  RowResult<V> result{};
+  if (weight != 0) {
+    const V logit = at_target.template at<V>(0);
+    result = finish_row(args, summary, caps ? softcap(logit) : logit, target_weight, weight);
+  }
+  write_row(args, row, result);
 }
 
-// The last group takes the remainder, so that each has room for its sums.
-template <class V>
-__global__ void __launch_bounds__(kMaxTeamThreads, 1)
-    sum_rows_kernel(const CrossEntropyForward __grid_constant__ args, const int64_t rows) {
-  const LogitOptions<V> options(args);
-  const int64_t first = blockIdx.x * kGroupRows;
-  const int64_t count = blockIdx.x + 1 < gridDim.x ? kGroupRows : rows - first;
-  V* losses = static_cast<V*>(args.row_loss) + first;
-  const Totals totals = sum_in_block(count, [&](int64_t i) {
-    const int64_t target = args.target[first + i];
-    const double weight = token_weight<V>(args, first + i, target);
-    return Totals{losses[i], weight == 0 ? 0 : weight * options.weight(target)};
+template <class T, class Q, Access A>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, 80>)
+    probability_forward_kernel(const CrossEntropyForward __grid_constant__ args, const Plan plan,
+                               const Softcap<T> softcap) {
+  using V = Accumulator<T>;
+  constexpr int kLanes = kLanesOf<T, Q>;
+  const Member member = plan.teams.member();
+  const int64_t row = plan.teams.index();
+  const V weight = row < args.rows ? token_weight<V>(args, row) : 0;
+
+  ProbabilitySummary<V> summary{{kLowest<V>, 0, 0, 0, 0}, 0, 0};
+  const bool is_whole = summarize_row<A>(args, plan, weight != 0, summary, [&](const Span& span) {
+    const auto run = span.of<A, const T>(args, args.logits, args.strides);
+    const auto targets = span.of<A, const Q>(args, args.probabilities, args.probability_strides);
+    const ClassWeights<V> weights(args, span);
+    ProbabilitySummary<V> part{{kLowest<V>, 0, 0, 0, 0}, 0, 0};
+    const auto add_slice = [&](auto places, auto stored, auto probabilities) {
+      constexpr int n = decltype(places)::kCount;
+      const Capped<T, n> logits(stored, softcap, softcap.is_on());
+      weights.of_batch(places, stored, [&](auto weight_of) {
+        part.add(add_in_pairs<n>([&](int k) {
+          const V logit = logits.values[k], max = part.row.max;
+          const V wanted = weight_of(k).value * probabilities[k];
+          return ProbabilitySummary<V>{summarize_class<T>(logit, max, weight_of(k)),
+                                       weigh(wanted, -(logit - max)), wanted};
+        }));
+      });
+    };
+    walk_batches<A, kLanes, kPacksInBatch / 2>(
+        member, span.count, run.data, kNone, [&](auto places) {
+          const auto stored = run.read(places);
+          const auto probabilities = targets.read(places);
+          part.raise_max(raised(part.row.max, stored.max(), softcap, softcap.is_on()));
+          in_slices(add_slice, places, stored, probabilities);
+        });
+    return part;
   });
-  if (threadIdx.x != 0) return;
-  if (gridDim.x == 1) {
-    write_reduction<V>(args, totals.loss, totals.weight);
-  } else {
-    losses[0] = static_cast<V>(totals.loss);
-    losses[1] = static_cast<V>(totals.weight);
-  }
+  if (!is_whole || member.rank != 0) return;
+  write_row(args, row, weight != 0 ? finish_row(args, summary, weight) : RowResult<V>{});
 }
 
-template <class V>
-__global__ void __launch_bounds__(kMaxTeamThreads, 1)
-    sum_groups_kernel(const CrossEntropyForward __grid_constant__ args, const int64_t groups) {
-  const Totals totals = sum_in_block(groups, [&](int64_t group) {
-    const V* sums = static_cast<const V*>(args.row_loss) + group * kGroupRows;
-    return Totals{sums[0], sums[1]};
+template <class T>
+void forward_to_indices(const CrossEntropyForward& args, cudaStream_t stream) {
+  const auto run = [&](auto kernel) {
+    launch_forward(kernel, stream, args, Softcap<T>(args.softcap));
+  };
+  const bool packed = args.strides.classes == 1;
+  if constexpr (sizeof(T) == 2) {
+    // Only smoothing looks at the weights of other classes than the target.
+    const bool smooths = args.smoothing != 0;
+    if (args.softcap == 0 && !(smooths && (args.class_weight || args.skip_masked))) {
+      return run(packed ? index_forward_kernel<T, Access::Packed, Options::Smoothing>
+                        : index_forward_kernel<T, Access::Single, Options::Smoothing>);
+    }
+    if (packed && !smooths) return run(index_forward_kernel<T, Access::Packed, Options::Softcap>);
+  }
+  dispatch_access<T, Access::Packed>(packed ? Access::Packed : Access::Single, [&](auto access) {
+    run(index_forward_kernel<T, decltype(access)::value, Options::Any>);
   });
-  if (threadIdx.x == 0) write_reduction<V>(args, totals.loss, totals.weight);
+}
+
+template <class T, class Q>
+void forward_to_probabilities(const CrossEntropyForward& args, cudaStream_t stream) {
+  const bool packed = probabilities_line_up<T, Q>(args);
+  dispatch_access<T, Access::Packed>(packed ? Access::Packed : Access::Single, [&](auto access) {
+    launch_forward(probability_forward_kernel<T, Q, decltype(access)::value>, stream, args,
+                   Softcap<T>(args.softcap));
+  });
 }
 
 }  // namespace
 
 void cross_entropy_forward(const CrossEntropyForward& args, cudaStream_t stream) {
-  dispatch_floating(args.dtype, [&](auto storage) {
-    using T = decltype(storage);
-    using V = Accumulator<T>;
-    if (args.rows > 0) {
-      const Teams teams = plan_teams(args, args.strides);
-      launch(cross_entropy_forward_kernel<T>, dim3(block_count(args, teams)), teams.block_threads,
-             stream, args, teams);
-    }
-    // With no reduction there is still the denominator to write.
-    const int64_t rows = args.reduction == Reduction::None ? 0 : args.rows;
-    const int64_t groups = std::max<int64_t>(rows / kGroupRows, 1);
-    launch(sum_rows_kernel<V>, dim3(groups), kMaxTeamThreads, stream, args, rows);
-    if (groups > 1) launch(sum_groups_kernel<V>, dim3(1), kMaxTeamThreads, stream, args, groups);
-  });
+  if (args.rows > 0 && args.probabilities) {
+    dispatch_probabilities(args, [&](auto logit, auto probability) {
+      forward_to_probabilities<decltype(logit), decltype(probability)>(args, stream);
+    });
+  } else if (args.rows > 0) {
+    dispatch_floating(args.dtype,
+                      [&](auto logit) { forward_to_indices<decltype(logit)>(args, stream); });
+  }
+  dispatch_floating(args.dtype,
+                    [&](auto logit) { sum_rows<Accumulator<decltype(logit)>>(args, stream); });
 }
 
 }  // namespace pyutils::cuda

@@ -14,6 +14,8 @@ void ema_update(const EmaArgs& args, cudaStream_t stream);
 void cross_entropy_forward(const CrossEntropyForward& args, cudaStream_t stream);
 void cross_entropy_backward(const CrossEntropyBackward& args, cudaStream_t stream);
 void pad(const PadArgs& args, cudaStream_t stream);
+void token_stats_forward(const TokenStatsForward& args, cudaStream_t stream);
+void token_stats_backward(const TokenStatsBackward& args, cudaStream_t stream);
 
 // Each is empty if there is no problem. The second needs `device` to be current.
 std::string driver_problem(int device);

@@ -41,6 +41,8 @@ constexpr Kernels kKernels{
     .cross_entropy_forward = on_current_stream<cross_entropy_forward>,
     .cross_entropy_backward = on_current_stream<cross_entropy_backward>,
     .pad = on_current_stream<pad>,
+    .token_stats_forward = on_current_stream<token_stats_forward>,
+    .token_stats_backward = on_current_stream<token_stats_backward>,
 };
 
 }  // namespace

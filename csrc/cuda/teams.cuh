@@ -4,27 +4,34 @@
 
 #include <cstring>
 
+#include "common/scalar.h"
 #include "cuda/walk.cuh"
 
 namespace pyutils::cuda {
 
 inline constexpr int kWarpSize = 32;
-inline constexpr int kMaxTeamThreads = 512;
+inline constexpr int kBlockBits = 8;
+inline constexpr int kBlockThreads = 1 << kBlockBits;
 
-// All three are powers of two, and `block_threads` is a multiple of size * spacing and of a warp.
+// Sizes are powers of two, and are kept as exponents since a GPU has no instruction to divide.
 struct Teams {
-  int size;
-  int spacing;  // between a team's threads: 1, or the number of teams in a block
-  int block_threads;
+  int size_bits;
+  bool interleaved;  // neighbouring threads are in neighbouring teams, not in the same one
+
+  PYUTILS_INLINE int size() const { return 1 << size_bits; }
+  PYUTILS_INLINE int per_block() const { return kBlockThreads >> size_bits; }
+  // Between a team's threads.
+  PYUTILS_DEVICE int spacing() const { return interleaved ? per_block() : 1; }
 
   PYUTILS_DEVICE Member member() const {
-    return {static_cast<int>(threadIdx.x / spacing) & (size - 1), size};
+    const int thread = threadIdx.x;
+    return {interleaved ? thread >> (kBlockBits - size_bits) : thread & (size() - 1), size()};
   }
 
   // Which team of the grid this thread is in.
   PYUTILS_DEVICE int64_t index() const {
-    const int in_block = spacing == 1 ? threadIdx.x / size : threadIdx.x & (spacing - 1);
-    return static_cast<int64_t>(blockIdx.x) * (block_threads / size) + in_block;
+    const int in_block = interleaved ? threadIdx.x & (per_block() - 1) : threadIdx.x >> size_bits;
+    return static_cast<int64_t>(blockIdx.x) * per_block() + in_block;
   }
 };
 
@@ -38,25 +45,27 @@ PYUTILS_DEVICE Part shuffle_xor(Part part, int distance) {
   return part;
 }
 
-// Merges a team's parts in a fixed order; rank 0 gets the result. Every thread of the block must
-// call this, and only once.
-template <class Part>
-PYUTILS_DEVICE Part merge_team(const Teams& teams, Part part) {
-  const int extent = teams.size * teams.spacing;
-  for (int distance = teams.spacing; distance < extent && distance < kWarpSize; distance *= 2) {
-    part.merge(shuffle_xor(part, distance));
+// Gives every member the result of fold(total, part) over its team's parts, in a fixed order. Every
+// thread of the block must call this. Each `Fold` has its own shared memory, and may be used once.
+template <class Part, class Fold>
+PYUTILS_DEVICE Part reduce_team(const Teams& teams, Part part, Fold fold) {
+  const int spacing = teams.spacing();
+  const int extent = spacing << teams.size_bits;
+#pragma unroll 1
+  for (int distance = spacing; distance < extent && distance < kWarpSize; distance *= 2) {
+    fold(part, shuffle_xor(part, distance));
   }
-  const int step = teams.spacing > kWarpSize ? teams.spacing : kWarpSize;
+  const int step = spacing > kWarpSize ? spacing : kWarpSize;
   if (step >= extent) return part;
 
-  __shared__ Part parts[kMaxTeamThreads];
+  __shared__ Part parts[kBlockThreads];
   parts[threadIdx.x] = part;
   __syncthreads();
-  if (teams.member().rank == 0) {
+  const int leader = threadIdx.x - teams.member().rank * spacing;
+  part = parts[leader];
 #pragma unroll 1
-    for (int distance = step; distance < extent; distance += step) {
-      part.merge(parts[threadIdx.x + distance]);
-    }
+  for (int distance = step; distance < extent; distance += step) {
+    fold(part, parts[leader + distance]);
   }
   return part;
 }

@@ -1,9 +1,7 @@
-import os
-
 import pytest
 
 from tests.cuda.emulator import SANITIZERS, Emulator
-from tests.cuda.toolkit import Toolkit, find_cuda
+from tests.cuda.toolkit import Toolkit, find_cuda, give_up
 
 
 @pytest.fixture(scope="session")
@@ -11,7 +9,6 @@ def toolkit():
     try:
         return Toolkit(find_cuda.find_nvcc())
     except find_cuda.CudaUnavailable as problem:
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up(f"the CUDA checks need nvcc: {problem}")
 
 

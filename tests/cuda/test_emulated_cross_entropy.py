@@ -1,124 +1,14 @@
 import math
-from dataclasses import dataclass, field
 
 import pytest
 import torch
-from torch import Tensor
 
-from tests.cuda.emulator import DTYPE_CODES, FLOATS, EmulationError, at_offset, lead_is_intact
-
-IGNORED = -100
-REDUCTIONS = ["none", "mean", "sum"]
+from tests.cuda.emulator import FLOATS, EmulationError, at_offset, lead_is_intact
+from tests.cuda.logits import IGNORED, LAYOUTS, classes_first, random_logits
+from tests.cuda.loss import Loss, random_loss
 
 
-@dataclass
-class Loss:
-    """One call, on (outer, inner, classes) logits."""
-
-    logits: Tensor
-    target: Tensor
-    reduction: str = "mean"
-    smoothing: float = 0.1
-    z_loss: float = 0.0
-    softcap: float = 0.0
-    class_weight: Tensor | None = None
-    token_weight: Tensor | None = None
-    normalizer: Tensor | None = None
-    ignore_index: int = IGNORED
-    launches: list = field(default_factory=list)
-
-    def output(self, *shape):
-        dtype = torch.promote_types(self.logits.dtype, torch.float32)
-        return torch.full(shape, math.nan, dtype=dtype)
-
-    def _input(self):
-        _, inner, classes = self.logits.shape
-        layout = (self.target.numel(), max(inner, 1), classes, *self.logits.stride())
-        code = DTYPE_CODES[self.logits.dtype]
-        return self.logits, code, *layout, self.target, self.class_weight, self.softcap
-
-    def forward(self, emulator):
-        row_loss = self.output(*self.target.shape)
-        loss = None if self.reduction == "none" else self.output()
-        self.saved = (self.output(4, self.target.numel()), self.output())
-        self.launches += emulator.launches(
-            "cross_entropy_forward",
-            *self._input(),
-            *(self.token_weight, self.normalizer, self.ignore_index),
-            *(REDUCTIONS.index(self.reduction), self.smoothing, self.z_loss),
-            *(row_loss, self.saved[0], loss, self.saved[1]),
-        )
-        return row_loss if loss is None else loss
-
-    def backward(self, emulator, upstream, grad):
-        arguments = (*self._input(), *self.saved, upstream, upstream.dim() > 0, grad)
-        self.launches += emulator.launches("cross_entropy_backward", *arguments, *grad.stride())
-
-    def in_float64(self, upstream):
-        """The loss and its gradient from the definition, and the size of each row's terms."""
-        leaf = self.logits.double().clone().requires_grad_()
-        tokens = (self.target != self.ignore_index).double()
-        tokens *= 1 if self.token_weight is None else self.token_weight
-        target = self.target.where(tokens != 0, 0)
-        weights = leaf.new_ones(leaf.shape[-1]) if self.class_weight is None else self.class_weight
-        weights = weights.double()
-
-        logits = leaf.where(tokens[..., None] != 0, 0)
-        if self.softcap:
-            logits = self.softcap * torch.tanh(logits / self.softcap)
-        surprise = -logits.log_softmax(-1)
-        loss = (
-            (1 - self.smoothing) * weights[target] * surprise.gather(-1, target[..., None])[..., 0]
-        )
-        if self.smoothing:
-            loss = loss + self.smoothing * (weights * surprise).mean(-1)
-        rows = loss + self.z_loss * logits.logsumexp(-1) ** 2
-        loss = tokens * rows
-        if self.reduction != "none":
-            loss = loss.sum()
-        if self.reduction == "mean":
-            counted = (tokens * weights[target]).sum()
-            loss = loss / (counted if self.normalizer is None else self.normalizer)
-        grad, row_factor = torch.autograd.grad(loss, (leaf, rows), upstream.double())
-        # The smoothing term is subtracted from the softmax's, and can cancel it in a whole row.
-        uniform = row_factor * self.smoothing * weights.max() / len(weights)
-        return loss.detach(), grad, grad.abs().amax(-1) + uniform
-
-    def check(self, emulator, grad=None):
-        if grad is None:
-            grad = torch.empty_like(self.logits)
-        if grad is not self.logits:
-            grad.fill_(math.nan)
-        loss = self.forward(emulator)
-        upstream = torch.rand_like(loss) + 0.5
-        expected_loss, expected_grad, term_size = self.in_float64(upstream)
-        self.backward(emulator, upstream, grad)
-
-        arithmetic, stored = 32 * torch.finfo(loss.dtype).eps, torch.finfo(grad.dtype)
-        torch.testing.assert_close(loss.double(), expected_loss, rtol=arithmetic, atol=0)
-        bound = arithmetic * term_size[..., None]
-        bound = bound + stored.eps / 2 * (expected_grad.abs() + stored.tiny)
-        assert ((grad.double() - expected_grad).abs() <= bound).all()
-        return self
-
-
-def random_logits(*shape, dtype=torch.float32):
-    return (2 * torch.randn(shape, dtype=torch.float64)).to(dtype)
-
-
-def random_loss(logits, **options):
-    """Targets lie in the head, the tail and the body, and every fifth row is ignored."""
-    target = torch.randint(logits.shape[-1], logits.shape[:-1])
-    flat = target.view(-1)
-    flat[1::5], flat[2::5], flat[3::5] = 0, logits.shape[-1] - 1, IGNORED
-    return Loss(logits, target, **options)
-
-
-def classes_first(batch, pixels, classes, dtype=torch.float32):
-    return random_logits(batch, classes, pixels, dtype=dtype).transpose(1, 2)
-
-
-@pytest.mark.parametrize("team", [1, 2, 4, 8, 16, 32, 64, 128, 256, 512])
+@pytest.mark.parametrize("team", [1, 2, 4, 8, 16, 32, 64, 128, 256])
 def test_every_team_size_along_rows(emulator, team):
     rows = 256 // team + 5
     loss = random_loss(random_logits(1, rows, 4 * team - 1), reduction="none").check(emulator)
@@ -142,7 +32,73 @@ def test_few_wide_rows_of_odd_width(emulator, dtype):
     grad = at_offset(logits, 3)
     loss = random_loss(logits, reduction="sum").check(emulator, grad)
     assert lead_is_intact(grad)
-    assert loss.launches[-1].blocks_y > 1
+    in_parts, merge, _, backward = loss.launches
+    assert (in_parts.blocks_y, merge.blocks_y) == (6, 1)
+    assert backward.blocks_y > 1
+
+
+@pytest.mark.parametrize("make_logits", [random_logits, classes_first])
+def test_more_parts_than_a_warp_has_threads(emulator, make_logits):
+    logits = make_logits(1, 2, 300_001, dtype=torch.bfloat16)
+    logits[0, 0, :100_000] = -math.inf
+    loss = Loss(logits, torch.tensor([[200_000, 3]]), skip_masked=True).check(emulator)
+    assert loss.launches[0].blocks_y == 36
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("softcap", [0.5, 30.0, 1e6])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_the_quick_softcap(emulator, dtype, softcap, smoothing):
+    """These rows are too narrow to be cut, and give all but a few threads their largest batch."""
+    logits = 2 * random_logits(1, 3, 16381, dtype=dtype)
+    random_loss(logits, softcap=softcap, smoothing=smoothing, reduction="none").check(emulator)
+
+
+@pytest.mark.parametrize("softcap", [1.0, 30.0])
+def test_the_quick_softcap_is_accurate_in_proportion_for_every_logit(emulator, softcap):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
+    values = values[(values.abs() > 2**-30) & (values.abs() < 2**12) | values.isinf()]
+    loss = Loss(values.view(1, -1, 1), torch.zeros(1, len(values), dtype=torch.int64))
+    loss.softcap = softcap
+    loss.forward(emulator)
+    maxima, expected = loss.saved[0][0].double(), softcap * (values.double() / softcap).tanh()
+    torch.testing.assert_close(maxima, expected, rtol=4 * torch.finfo(torch.float32).eps, atol=0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
+@pytest.mark.parametrize("classes", [9, 27, 4099])
+def test_shifted_logits_at_every_skew(emulator, dtype, classes):
+    logits = random_logits(9, 3, classes, dtype=dtype)[:, 1:]
+    random_loss(logits).check(emulator, torch.empty(logits.shape, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("make_logits", [random_logits, classes_first])
+@pytest.mark.parametrize("softcap", [0.0, 3.0])
+def test_smoothing_can_skip_masked_classes(emulator, dtype, make_logits, softcap):
+    loss = random_loss(make_logits(2, 5, 131, dtype=dtype), skip_masked=True, softcap=softcap)
+    is_target = torch.arange(131) == loss.target[..., None]
+    loss.logits[(torch.rand(2, 5, 131) < 0.3) & ~is_target] = -math.inf
+    loss.class_weight = loss.output(131).uniform_(0.5, 2) if softcap else None
+    loss.check(emulator)
+
+
+@pytest.mark.parametrize(
+    ("offset", "scale", "smoothing"),
+    [(0, 1, 0.0), (0, 1, 0.1), (0, 30, 0.1), (1e4, 1, 0.0), (-1e6, 4, 0.1)],
+)
+@pytest.mark.parametrize(("rows", "classes"), [(48, 50257), (288, 16000)])
+@pytest.mark.xdist_group("address")
+def test_long_strided_sums_are_right_to_the_last_place(
+    build_emulator, offset, scale, smoothing, rows, classes
+):
+    emulator = build_emulator("address")
+    logits = (offset + scale * torch.randn(classes, rows)).T[None]
+    loss = Loss(logits, torch.randint(classes, (1, rows)), "none", smoothing)
+    results = [loss.forward(emulator), torch.empty_like(logits)]
+    loss.backward(emulator, torch.ones(1, rows), results[1])
+    for result, exact in zip(results, loss.in_float64(torch.ones(1, rows))[:2], strict=True):
+        assert (result - exact).norm() <= torch.finfo(torch.float32).eps * exact.norm()
 
 
 def test_many_rows_get_small_teams_with_long_loops(emulator):
@@ -185,15 +141,6 @@ def test_one_option_at_a_time(emulator, options):
 
 def test_the_ignored_index_can_be_a_class(emulator):
     Loss(random_logits(1, 3, 9), torch.tensor([[2, 0, 2]]), ignore_index=2).check(emulator)
-
-
-LAYOUTS = {
-    "contiguous": lambda: random_logits(2, 5, 45, dtype=torch.bfloat16),
-    "unaligned": lambda: at_offset(random_logits(2, 5, 45, dtype=torch.bfloat16), 1),
-    "shifted": lambda: random_logits(2, 6, 45, dtype=torch.bfloat16)[:, :-1],
-    "every other class": lambda: random_logits(2, 5, 89, dtype=torch.bfloat16)[..., ::2],
-    "classes first": lambda: classes_first(2, 5, 45, torch.bfloat16),
-}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

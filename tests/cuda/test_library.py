@@ -9,6 +9,7 @@ from pyutils.ops import native
 
 NO_KERNEL_IMAGE, UNSUPPORTED_PTX, UNKNOWN = 209, 222, 999
 OPS = ["ema_update_", "cross_entropy", "cross_entropy_backward_", "pad"]
+OPS += ["token_stats", "token_stats_backward_"]
 
 
 def test_the_library_loads_if_it_was_built_for_this_torch():

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from pyutils import EMA
+from pyutils import EMA, token_stats
 from pyutils.ops import native
 from tests.cuda.jobs import JOBS
 from tests.cuda.toolkit import ROOT
+from tests.loss.reference import assert_rounded, reference_stats
 
 
 @pytest.fixture(params=JOBS)
@@ -113,11 +114,23 @@ def test_each_device_from_a_thread_that_is_new_to_cuda(job):
         job.check(results, inputs)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("softcap", [None, 1.0, 30.0])
+def test_the_approximate_exp_and_tanh_keep_their_digits(device, native_backend, dtype, softcap):
+    """The emulation has the host's exp2 and reciprocal, where a GPU has its own."""
+    logits = (4 * torch.randn(64, 4099, device=device)).to(dtype)
+    target = torch.randint(4099, (64, 8), device=device)
+    *results, _ = token_stats(logits, target, softcap=softcap)
+    *exact, _ = reference_stats(logits.double(), target, softcap=softcap)
+    for result, value in zip(results, exact, strict=True):
+        assert_rounded(result, value, torch.float32)
+
+
 BAD_TARGET = """
 import sys, torch, pyutils
 pyutils.ops.native.backend = "native"
 target = torch.tensor([0, int(sys.argv[1])], device="cuda")
-pyutils.cross_entropy(torch.zeros(2, 9, device="cuda"), target)
+getattr(pyutils, sys.argv[2])(torch.zeros(2, 9, device="cuda"), target)
 torch.cuda.synchronize()
 """
 
@@ -125,8 +138,9 @@ torch.cuda.synchronize()
 # In a child, since the failure leaves CUDA unusable.
 @pytest.mark.cuda
 @pytest.mark.parametrize("target", [-1, 9])
-def test_a_bad_target_is_a_device_side_assertion(target):
-    command = [sys.executable, "-c", BAD_TARGET, str(target)]
+@pytest.mark.parametrize("function", ["cross_entropy", "token_stats"])
+def test_a_bad_target_is_a_device_side_assertion(function, target):
+    command = [sys.executable, "-c", BAD_TARGET, str(target), function]
     child = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
     assert child.returncode != 0
     assert "device-side assert" in child.stderr

@@ -3,13 +3,15 @@
 import pytest
 import torch
 
-from tests.cuda import test_emulated_cross_entropy as cross_entropy
 from tests.cuda import test_emulated_pad as pad
 from tests.cuda.emulator import EmulationError
+from tests.cuda.logits import random_logits
+from tests.cuda.test_emulated_token_stats import random_stats
 
 
 def run_wide_row(emulator):
-    cross_entropy.random_loss(cross_entropy.random_logits(1, 1, 1001)).forward(emulator)
+    """Of the kernels with teams, this is the quickest to build."""
+    random_stats(random_logits(1, 1, 1001)).forward(emulator)
 
 
 @pytest.mark.xdist_group("address")
@@ -31,7 +33,7 @@ def test_a_misaligned_word_is_caught(build_emulator, tmp_path):
 @pytest.mark.xdist_group("thread")
 def test_a_removed_barrier_is_caught(build_emulator, tmp_path):
     fault = ("teams.cuh", "__syncthreads();", "")
-    with pytest.raises(EmulationError, match=r"(?s)data race.*merge_team"):
+    with pytest.raises(EmulationError, match=r"(?s)data race.*reduce_team"):
         run_wide_row(build_emulator("thread").with_fault(tmp_path, *fault))
 
 

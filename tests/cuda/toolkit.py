@@ -1,16 +1,29 @@
 """The CUDA toolkit that a build would use, found by the build's own code."""
 
 import importlib
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
-with mock.patch.object(sys, "path", [str(ROOT / "tools"), *sys.path]):
-    find_cuda = importlib.import_module("find_cuda")
+
+def import_tool(name):
+    with mock.patch.object(sys, "path", [str(ROOT / "tools"), *sys.path]):
+        return importlib.import_module(name)
+
+
+find_cuda = import_tool("find_cuda")
+
+
+def give_up(reason):
+    """CI must run every check."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
 def run_compiler(*command):

@@ -24,6 +24,10 @@ inline float __uint_as_float(uint32_t bits) {
   return std::bit_cast<float>(bits);
 }
 
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t bits) {
+  return (static_cast<uint64_t>(high) << 32 | low) >> bits % 32;
+}
+
 template <class Word>
 void __stwb(Word* to, Word word) {
   *to = word;

@@ -1,0 +1,173 @@
+// The main loop of the kernels over rows of logits. A thread takes a batch of elements at a time,
+// which keeps several loads in flight and spreads the cost of testing options and rescaling sums.
+// Batches are always whole and indices have 32 bits, so the loop has no predicates.
+#pragma once
+
+#include "cuda/pack.cuh"
+#include "cuda/walk.cuh"
+
+namespace pyutils::cuda {
+
+enum class Access {
+  Packed,  // all the arrays are contiguous, and their packs line up
+  Skewed,  // the same, but the packs that are read lie between those that are written
+  Single,  // any strides, an element at a time
+};
+
+// The indices of a batch: those of `Packs` packs, with `Lanes` neighbouring elements in each.
+template <int Packs, int Lanes>
+struct Places {
+  static constexpr int kPacks = Packs;
+  static constexpr int kLanes = Lanes;
+  static constexpr int kCount = Packs * Lanes;
+  int starts[Packs];
+
+  template <class T>
+  PYUTILS_DEVICE T pick(const T* array, int k) const {
+    return (array + starts[k / Lanes])[k % Lanes];
+  }
+
+  // For the index that walk_batches() keeps out of packs, so their code need not look for it.
+  PYUTILS_DEVICE bool is_special(int k, int special) const {
+    return Lanes == 1 && starts[k] == special;
+  }
+
+  template <int Count>
+  PYUTILS_DEVICE Places<Count, Lanes> slice(int first) const {
+    Places<Count, Lanes> some;
+#pragma unroll
+    for (int k = 0; k < Count; ++k) some.starts[k] = starts[first + k];
+    return some;
+  }
+};
+
+// What was loaded from some Places. It stays packed until it is used, which saves registers.
+template <class T, int Packs, int Lanes>
+struct Batch {
+  using V = Accumulator<T>;
+  Pack<T, Lanes> packs[Packs];
+
+  PYUTILS_DEVICE V operator[](int k) const { return packs[k / Lanes].template at<V>(k % Lanes); }
+
+  PYUTILS_DEVICE V max() const { return max_of<V, Packs>(packs); }
+
+  template <int Count>
+  PYUTILS_DEVICE Batch<T, Count, Lanes> slice(int first) const {
+    Batch<T, Count, Lanes> some;
+#pragma unroll
+    for (int k = 0; k < Count; ++k) some.packs[k] = packs[first + k];
+    return some;
+  }
+};
+
+// Calls use(places, batches...) on up to eight elements at a time. A whole batch, unpacked, would
+// not fit in the registers.
+template <int Packs, int Lanes, class Use, class... Batches>
+PYUTILS_DEVICE void in_slices(Use use, const Places<Packs, Lanes>& places,
+                              const Batches&... batches) {
+  constexpr int kStep = Packs < 8 / Lanes ? Packs : 8 / Lanes;
+#pragma unroll
+  for (int first = 0; first < Packs; first += kStep) {
+    use(places.template slice<kStep>(first), batches.template slice<kStep>(first)...);
+  }
+}
+
+// Some neighbouring classes of a row.
+template <class T, Access A>
+struct Run {
+  T* data;
+  int64_t stride;
+
+  PYUTILS_DEVICE T* at(int i) const { return data + (A == Access::Single ? i * stride : i); }
+
+  template <int Packs, int Lanes>
+  PYUTILS_DEVICE auto read(const Places<Packs, Lanes>& places) const {
+    Batch<std::remove_const_t<T>, Packs, Lanes> batch;
+#pragma unroll
+    for (int k = 0; k < Packs; ++k) {
+      if constexpr (A == Access::Skewed && Lanes > 1) {
+        batch.packs[k] = load_unaligned<Lanes>(at(places.starts[k]));
+      } else {
+        batch.packs[k] = load<Lanes>(at(places.starts[k]));
+      }
+    }
+    return batch;
+  }
+
+  template <int Packs, int Lanes, class V>
+  PYUTILS_DEVICE void write(const Places<Packs, Lanes>& places,
+                            const V (&values)[Packs * Lanes]) const {
+#pragma unroll
+    for (int k = 0; k < Packs; ++k) {
+      V lanes[Lanes];
+#pragma unroll
+      for (int lane = 0; lane < Lanes; ++lane) lanes[lane] = values[k * Lanes + lane];
+      store(at(places.starts[k]), lanes);
+    }
+  }
+};
+
+// Visits the packs at next, next + step and so on below `end`, in whole batches and then in smaller
+// ones. The pack at `end` stands in for the one at `gap`.
+template <int Packs, int Lanes, class Visit>
+PYUTILS_DEVICE void visit_packs(int next, int step, int end, int gap, Visit visit) {
+#pragma unroll 1
+  for (; next < end - (Packs - 1) * step; next += Packs * step) {
+    Places<Packs, Lanes> places;
+#pragma unroll
+    for (int k = 0; k < Packs; ++k) {
+      const int start = next + k * step;
+      places.starts[k] = Lanes > 1 && start == gap ? end : start;
+    }
+    visit(places);
+  }
+  if constexpr (Packs > 1) visit_packs<(Packs + 3) / 4, Lanes>(next, step, end, gap, visit);
+}
+
+inline constexpr int kPacksInBatch = 4;
+template <class T>
+inline constexpr int kSinglesInBatch = sizeof(T) < 8 ? 8 : 4;
+
+// Calls visit(places) so that the team covers [0, count) once, up to `Packs` packs at a time.
+// Packs start where those of `aligned` do. Elements come singly in the head, in the tail, and in
+// the pack that holds `special`, if there is one.
+template <Access A, int Lanes, int Packs = kPacksInBatch, class T, class Visit>
+PYUTILS_DEVICE void walk_batches(Member member, int count, const T* aligned, int special,
+                                 Visit visit) {
+  if constexpr (A == Access::Single) {
+    visit_packs<kSinglesInBatch<T>, 1>(member.rank, member.team_size, count, kNone, visit);
+  } else {
+    // A skewed load is two loads, which reach up to a pack before and after its own elements.
+    constexpr int kMargin = A == Access::Skewed ? Lanes : 0;
+    const int first_pack = head_length<Lanes>(aligned) + kMargin;
+    const int head = first_pack < count ? first_pack : count;
+    const int room = count - head - kMargin;
+    const int tail = head + (room > 0 ? room / Lanes * Lanes : 0);
+    const bool breaks_pack = special >= head && special < tail;
+    const int gap = breaks_pack ? special - (special - head) % Lanes : kNone;
+    const int broken = breaks_pack ? Lanes : 0;
+
+    const int edges = head + (count - tail);
+#pragma unroll 1
+    for (int k = member.rank; k < edges + broken; k += member.team_size) {
+      visit(Places<1, 1>{k < head ? k : k < edges ? tail + (k - head) : gap + (k - edges)});
+    }
+    visit_packs<A == Access::Skewed ? Packs / 2 : Packs, Lanes>(
+        head + member.rank * Lanes, member.team_size * Lanes, tail - broken, gap, visit);
+  }
+}
+
+// Adds up the summaries of(First) to of(First + Count - 1), which have one maximum. Adding in pairs
+// costs no more than adding in a row, and rounds less.
+template <int Count, int First = 0, class Summarize>
+PYUTILS_DEVICE auto add_in_pairs(const Summarize& of) {
+  if constexpr (Count == 1) {
+    return of(First);
+  } else {
+    auto sum = add_in_pairs<Count / 2, First>(of);
+    sum.add(add_in_pairs<Count - Count / 2, First + Count / 2>(of));
+    return sum;
+  }
+}
+
+}  // namespace pyutils::cuda

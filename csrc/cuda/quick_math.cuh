@@ -1,0 +1,78 @@
+// Reading 16-bit logits leaves 22 instructions for each, and expf and tanhf would take them all.
+// So the forward passes build their own from the hardware's approximations. Wider logits, and every
+// backward pass, use the library's.
+#pragma once
+
+#include "common/logits.h"
+#include "cuda/launch.cuh"
+
+namespace pyutils::cuda {
+
+inline constexpr double kLog2E = 1.4426950408889634;
+
+PYUTILS_DEVICE float quick_exp2(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return std::exp2(x);
+#endif
+}
+
+PYUTILS_DEVICE float quick_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+
+// exp(x) for logits of type T. The product's rounding costs a relative 1e-7 |x| at most, far less
+// than their own did.
+template <class T, class V>
+PYUTILS_DEVICE V softmax_term(V x) {
+  if constexpr (sizeof(T) > 2) {
+    return exp(x);
+  } else {
+    return quick_exp2(x * static_cast<float>(kLog2E));
+  }
+}
+
+// The softcap of logits of type T, with its constants worked out on the host.
+template <class T>
+struct Softcap {
+  using V = Accumulator<T>;
+
+  explicit Softcap(double softcap)
+      : cap(softcap),
+        inverse_cap(softcap == 0 ? 0 : 1 / softcap),
+        to_exponent(softcap == 0 ? 0 : 2 * kLog2E / softcap) {}
+
+  PYUTILS_DEVICE bool is_on() const { return cap != 0; }
+
+  PYUTILS_DEVICE CappedLogit<V> with_slope(V logit) const {
+    return apply_softcap(logit, cap, inverse_cap);
+  }
+
+  // tanh(u) is 1 - 2 / (exp(2 u) + 1). That cancels below u = 0.38, where a minimax polynomial for
+  // tanh(u) / u takes over.
+  PYUTILS_DEVICE V operator()(V logit) const {
+    if constexpr (sizeof(T) > 2) {
+      return with_slope(logit).value;
+    } else {
+      const float exponent = logit * to_exponent;
+      const float far = std::fma(quick_reciprocal(quick_exp2(exponent) + 1), -2 * cap, cap);
+      const float square = exponent * exponent;
+      const float ratio =
+          1 + square * (-4.003643e-2f + square * (1.916927e-3f + square * -8.372873e-5f));
+      return std::fabs(exponent) < 1.1f ? logit * ratio : far;
+    }
+  }
+
+  V cap;
+  V inverse_cap;
+  V to_exponent;
+};
+
+}  // namespace pyutils::cuda

@@ -1,0 +1,170 @@
+import math
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import Tensor
+
+from tests.cuda.emulator import FLOATS, EmulationError, at_offset, lead_is_intact
+from tests.cuda.logits import (
+    IGNORED,
+    LAYOUTS,
+    assert_gradient,
+    classes_first,
+    describe,
+    output,
+    random_logits,
+)
+from tests.loss.reference import reference_stats
+
+
+@dataclass
+class Stats:
+    """One call, on (outer, inner, classes) logits with (outer, inner, K) targets."""
+
+    logits: Tensor
+    target: Tensor
+    temperature: float = 1.0
+    softcap: float = 0.0
+    ignore_index: int = IGNORED
+
+    def _input(self):
+        targets = (self.target, self.target.shape[-1], self.ignore_index)
+        return *describe(self.logits, self.softcap), *targets, 1 / self.temperature
+
+    def forward(self, emulator):
+        *rows, count = self.target.shape
+        results = output(self.logits, *rows, count), output(self.logits, *rows)
+        results += (torch.full(rows, -7),)
+        self.saved = output(self.logits, 3 + count, *rows)
+        self.launches = emulator.launches(
+            "token_stats_forward", *self._input(), *results, self.saved
+        )
+        return results
+
+    def backward(self, emulator, upstream, grad):
+        arguments = (*self._input(), self.saved, *upstream, grad, *grad.stride())
+        emulator.call("token_stats_backward", *arguments)
+
+    def check(self, emulator, grad=None, uses=(True, True)):
+        if grad is None:
+            grad = torch.empty_like(self.logits)
+        if grad is not self.logits:
+            grad.fill_(math.nan)
+        leaf = self.logits.double().clone().requires_grad_()
+        counts = (self.target != self.ignore_index).any(-1, keepdim=True)
+        options = {"temperature": self.temperature, "softcap": self.softcap}
+        *exact, prediction = reference_stats(
+            leaf.where(counts, 0), self.target, ignore_index=self.ignore_index, **options
+        )
+        *results, predicted = self.forward(emulator)
+        assert torch.equal(predicted, prediction)
+        roundings = 32 * torch.finfo(results[0].dtype).eps
+        for result, value in zip(results, exact, strict=True):
+            torch.testing.assert_close(result.double(), value, rtol=roundings, atol=roundings)
+
+        upstream = [torch.randn_like(r) * used for r, used in zip(results, uses, strict=True)]
+        (expected,) = torch.autograd.grad(exact, leaf, [part.double() for part in upstream])
+        given = [part if used else None for part, used in zip(upstream, uses, strict=True)]
+        self.backward(emulator, given, grad)
+        # The gradient is a difference of the softmax's multiples, and of the targets' own terms.
+        largest = (leaf.detach().where(counts, 0) / self.temperature).softmax(-1).amax(-1)
+        terms = upstream[0].abs().sum(-1) + upstream[1].abs() * largest * (1 + exact[1].detach())
+        assert_gradient(grad, expected, terms / self.temperature)
+        return self
+
+
+def random_stats(logits, count=1, **options):
+    """Targets lie in the head, the tail and the body, and every fifth row is ignored."""
+    target = torch.randint(logits.shape[-1], (*logits.shape[:-1], count))
+    rows = target.view(-1, count)
+    rows[1::5, 0], rows[2::5, 0], rows[3::5] = 0, logits.shape[-1] - 1, IGNORED
+    rows[4::5, : count // 2] = IGNORED
+    return Stats(logits, target, **options)
+
+
+@pytest.mark.parametrize("team", [1, 2, 8, 32, 64, 256])
+def test_team_sizes_along_rows(emulator, team):
+    random_stats(random_logits(1, 256 // team + 5, 4 * team - 1), count=3).check(emulator)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("make_logits", [random_logits, classes_first])
+def test_all_options_together(emulator, dtype, make_logits):
+    logits = make_logits(2, 7, 131, dtype=dtype)
+    random_stats(logits, count=40, temperature=0.7, softcap=3.0).check(emulator)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_few_wide_rows_of_odd_width(emulator, dtype):
+    logits = at_offset(random_logits(1, 5, 50257, dtype=dtype), 3)
+    stats = random_stats(logits, count=300).check(emulator, logits)
+    assert [launch.blocks_y for launch in stats.launches] == [6, 1]
+    assert lead_is_intact(logits)
+
+
+@pytest.mark.parametrize("uses", [(True, False), (False, True)], ids=str)
+def test_one_output_has_no_gradient(emulator, uses):
+    random_stats(random_logits(2, 3, 50), count=2).check(emulator, uses=uses)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts_and_in_place(emulator, layout):
+    random_stats(LAYOUTS[layout]()).check(emulator, LAYOUTS["contiguous"]())
+    random_stats(LAYOUTS["contiguous"]()).check(emulator, LAYOUTS[layout]())
+    logits = LAYOUTS[layout]()
+    random_stats(logits, count=4, softcap=5.0).check(emulator, logits)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
+def test_shifted_logits_at_every_skew(emulator, dtype):
+    logits = random_logits(9, 3, 4099, dtype=dtype)[:, 1:]
+    random_stats(logits).check(emulator, torch.empty(logits.shape, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:3], ids=str)
+@pytest.mark.parametrize("make_logits", [random_logits, classes_first])
+@pytest.mark.parametrize("classes", [27, 20001])
+def test_a_tie_goes_to_the_lowest_class(emulator, dtype, make_logits, classes):
+    logits = make_logits(1, 27, classes, dtype=dtype)
+    lowest = torch.linspace(0, classes - 1, 27).long()
+    for row, first in zip(logits[0], lowest, strict=True):
+        row[first::3] = row[-1] = 50
+    stats = Stats(logits, torch.zeros(1, 27, 1, dtype=torch.int64), softcap=2.0)
+    assert torch.equal(stats.forward(emulator)[2][0], lowest)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:3], ids=str)
+def test_masked_classes_and_poisoned_ignored_rows(emulator, dtype):
+    logits = random_logits(1, 4, 700, dtype=dtype)
+    logits[0, 0, :600] = logits[0, 1, 3:] = logits[0, 2] = -math.inf
+    logits[0, 3] = math.nan
+    Stats(logits, torch.tensor([[[650], [1], [IGNORED], [IGNORED]]]), 0.5).check(emulator)
+
+
+def test_a_row_with_no_softmax_spoils_no_other(emulator):
+    logits = random_logits(1, 4, 700)
+    logits[0, 0, 300], logits[0, 1], logits[0, 2] = math.nan, -math.inf, math.nan
+    log_prob, entropy, prediction = Stats(logits, torch.full((1, 4, 1), 5)).forward(emulator)
+    for result in (log_prob, entropy):
+        assert result.flatten().isnan().tolist() == [True, True, True, False]
+    assert torch.equal(prediction, logits.nan_to_num(-1e9, neginf=-1e9).argmax(-1))
+
+
+def test_targets_whose_gradients_cancel_keep_their_own_terms(emulator):
+    stats = Stats(random_logits(1, 1, 9), torch.tensor([[[2, 5, 2, 0]]]), ignore_index=0)
+    stats.forward(emulator)
+    stats.backward(emulator, (torch.tensor([1.0, -3, 2, math.nan]), None), stats.logits)
+    assert stats.logits.flatten().tolist() == [0, 0, 3, 0, 0, -3, 0, 0, 0]
+
+
+def test_no_rows_need_no_launch(emulator):
+    stats = random_stats(random_logits(1, 0, 9))
+    stats.forward(emulator)
+    assert stats.launches == []
+
+
+@pytest.mark.parametrize("bad", [-1, 9, 2**40])
+def test_a_bad_target_fails_an_assertion_before_it_is_an_index(emulator, bad):
+    with pytest.raises(EmulationError, match=r"Assertion .* a target is out of bounds"):
+        Stats(random_logits(1, 1, 9), torch.tensor([[[0, bad]]])).forward(emulator)
