@@ -1,0 +1,167 @@
+"""Counts the instructions in the main loop of each CUDA kernel, from its sm_90 machine code.
+
+It needs no GPU. Counts are not timings: they show whether a loop could keep up with an H100's
+memory, not that it does.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import sass
+
+LIBRARY = Path(__file__).parents[1] / "pyutils/libpyutils_cuda.so"
+# What an H100's threads can issue in the time that its memory moves a byte: 132 multiprocessors of
+# 128 lanes at 1.98 GHz, against the 3.0 TB/s of a copy.
+SLOTS_PER_BYTE = 132 * 128 * 1.98e9 / 3.0e12
+# The rest is for the work at the ends of a row.
+BUDGETED_SHARE = 0.8
+# Three blocks of 256 threads on a multiprocessor.
+MAX_REGISTERS = 80
+
+# The enumerators of csrc/cuda, as they appear in the kernels' names.
+PACKED, SKEWED, SINGLE = (f"Access={code}" for code in range(3))
+SMOOTHING, SOFTCAP, ANY = (f"Options={code}" for code in range(3))
+BF16, FP32 = "BFloat16", "float"
+SIZES = {BF16: 2, FP32: 4}
+
+
+class Loop(NamedTuple):
+    title: str
+    kernel: str
+    moved: int  # bytes read and written for each element
+    # The elements in one pass are counted from the global loads or stores of one width.
+    access: str
+    access_bytes: int
+    elements_per_access: float
+    budget: int | None = None
+    registers: int = MAX_REGISTERS
+    # Of a kernel's paths, the one that is meant. The shortest has no options.
+    choose: Callable = min
+    enters_inner_loops: bool = True
+    # Tells the loops of one kernel apart by the opcodes that they lack.
+    lacks: tuple[str, ...] = ()
+
+    @property
+    def allowed(self) -> int:
+        return self.budget or round(BUDGETED_SHARE * SLOTS_PER_BYTE * self.moved)
+
+
+def loss_loop(
+    title: str, name: str, arguments: tuple[str, ...], written: int, **limits: int
+) -> Loop:
+    """Counts the accesses to the widest operands, and in a backward pass to the gradient."""
+    sizes = [SIZES[argument] for argument in arguments if argument in SIZES]
+    lanes = 1 if SINGLE in arguments else 16 // max(sizes)
+    if written:
+        access = ("STG", lanes * written, lanes)
+    else:
+        access = ("LDG", lanes * max(sizes), lanes / sizes.count(max(sizes)))
+    return Loop(title, f"{name}<{', '.join(arguments)}>", sum(sizes) + written, *access, **limits)
+
+
+def forward(title: str, kernel: str, *arguments: str, **limits: int) -> Loop:
+    return loss_loop(title, f"{kernel}_forward_kernel", arguments, 0, **limits)
+
+
+def backward(title: str, kernel: str, *arguments: str, **limits: int) -> Loop:
+    return loss_loop(title, f"{kernel}_backward_kernel", arguments, SIZES[arguments[0]], **limits)
+
+
+def ema(title: str, averages: int) -> Loop:
+    of_other_dtypes = ("DFMA", "F2F.BF16", "F2F.F16", "F2FP", "LDG.E.64", "LDG.E.U", "STG.E.64")
+    loop = Loop(title, "ema_kernel", 4 + 8 * averages, "STG", 16, 4 / averages)
+    return loop._replace(choose=max, enters_inner_loops=averages > 1, lacks=of_other_dtypes)
+
+
+LOOPS = [
+    forward("Forward, bf16", "index", BF16, PACKED, SMOOTHING, budget=8, registers=48),
+    forward("Forward, bf16, softcap", "index", BF16, PACKED, SOFTCAP),
+    forward("Forward, bf16, other options", "index", BF16, PACKED, ANY),
+    forward("Forward, bf16, (N, C, H, W)", "index", BF16, SINGLE, SMOOTHING, budget=20),
+    forward("Forward, fp32", "index", FP32, PACKED, ANY),
+    backward("Backward, bf16", "index", BF16, PACKED, budget=18),
+    backward("Backward, bf16, shifted logits", "index", BF16, SKEWED),
+    backward("Backward, bf16, (N, C, H, W)", "index", BF16, SINGLE, budget=35),
+    backward("Backward, fp32", "index", FP32, PACKED),
+    forward("Probabilities, forward, bf16", "probability", BF16, BF16, PACKED),
+    forward("Probabilities, forward, bf16 and fp32", "probability", BF16, FP32, PACKED),
+    forward("Probabilities, forward, bf16, (N, C, H, W)", "probability", BF16, BF16, SINGLE),
+    backward("Probabilities, backward, bf16", "probability", BF16, BF16, PACKED),
+    backward("Probabilities, backward, bf16 and fp32", "probability", BF16, FP32, PACKED),
+    backward("Probabilities, backward, bf16, (N, C, H, W)", "probability", BF16, BF16, SINGLE),
+    forward("Token statistics, forward, bf16", "stats", BF16, PACKED),
+    forward("Token statistics, forward, fp32", "stats", FP32, PACKED),
+    backward("Token statistics, backward, bf16", "stats", BF16, PACKED),
+    backward("Token statistics, backward, bf16, shifted logits", "stats", BF16, SKEWED),
+    ema("EMA, fp32", averages=1),
+    ema("EMA, fp32, two averages", averages=2),
+    Loop("Padding, 16-byte words", "pad_kernel<uint4>", 32, "STG", 16, 1, choose=max),
+]
+
+
+def count(loop: Loop, kernel: sass.Kernel) -> tuple[float, float]:
+    """Instructions for each element, on the path that ``loop`` means and on the longest.
+
+    The main loop is the one that takes the most elements; of several such, the longest.
+    """
+    candidates = []
+    for body in sass.loops(kernel.code):
+        inner = [step for nested in sass.loops(body[:-1]) for step in nested]
+        avoid = () if loop.enters_inner_loops else inner
+        path, longest = (sass.one_pass(body, choose, avoid) for choose in (loop.choose, max))
+        accesses = sum(step.bytes_moved(loop.access) == loop.access_bytes for step in path)
+        elements = accesses * loop.elements_per_access
+        if elements and not any(step.opcode.startswith(loop.lacks) for step in body):
+            candidates.append((elements, len(path) / elements, len(longest) / elements))
+    if not candidates:
+        raise sass.Unreadable(f"{kernel.name} has no loop like that of {loop.title!r}")
+    return max(candidates)[1:]
+
+
+def report(kernels: list[sass.Kernel]) -> tuple[str, list[str]]:
+    """A Markdown table, and the titles of the loops that are over a limit."""
+    named = {kernel.name: kernel for kernel in kernels}
+    rows = [["Main loop", "Count", "Budget", "Share", "Longest", "Registers", "Spills"]]
+    rows.append(["---"] + ["---:"] * 6)
+    over = []
+    for loop in LOOPS:
+        if loop.kernel not in named:
+            raise sass.Unreadable(f"there is no {loop.kernel}: is the build up to date?")
+        kernel = named[loop.kernel]
+        usual, longest = count(loop, kernel)
+        share = usual / (SLOTS_PER_BYTE * loop.moved)
+        counts = [f"{usual:.1f}", loop.allowed, f"{share:.0%}", f"{longest:.1f}"]
+        rows.append([loop.title, *map(str, [*counts, kernel.registers, kernel.spilled_bytes])])
+        if usual > loop.allowed or kernel.registers > loop.registers or kernel.spilled_bytes:
+            over.append(loop.title)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [" | ".join(map(str.ljust, row, widths)) for row in rows]
+    return "\n".join(f"| {line} |" for line in lines), over
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "binaries", nargs="*", type=Path, default=[LIBRARY], help="default: the built CUDA library"
+    )
+    binaries = [path.expanduser() for path in parser.parse_args().binaries]
+    for binary in binaries:
+        if not binary.is_file():
+            sys.exit(f"There is no {binary}. Build it with PYUTILS_CUDA=on.")
+    try:
+        table, over = report([kernel for path in binaries for kernel in sass.read_kernels(path)])
+    except sass.Unreadable as problem:
+        sys.exit(f"Cannot count: {problem}")
+    print(table)
+    print("\nCount: instructions for each element, with no options but those in the title.")
+    print("Share: of an H100's issue slots, at the speed of a copy.")
+    print("Longest: the count with every option that the kernel supports. Spills are in bytes.")
+    if over:
+        sys.exit(f"Over budget: {'; '.join(over)}")
+
+
+if __name__ == "__main__":
+    main()
