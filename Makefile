@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 SOURCES := $(shell find csrc tools -type f ! -name '*.pyc') CMakeLists.txt setup.py pyproject.toml
 
-.PHONY: demo test lint bench publish install-check sweep wheel gpu-check clean
+.PHONY: demo test lint bench publish install-check sweep cuda-counts wheel gpu-check clean
 .PRECIOUS: $(VENV)/.extra-%
 
 # With no GPU, the demo would wait minutes for a CUDA library that it cannot use.
@@ -25,7 +25,7 @@ lint: $(VENV)/.extra-lint
 	git ls-files '*.h' '*.cpp' '*.cu' '*.cuh' | xargs $(BIN)/clang-format --dry-run -Werror
 
 bench: $(VENV)/.built $(VENV)/.extra-test
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks
 
 publish: $(VENV)/.extra-chart
 	$(BIN)/python -m benchmarks.publish
@@ -35,6 +35,9 @@ install-check: $(VENV)/.built $(VENV)/.extra-test
 
 sweep: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/python -m tests.integrations.sweep $(ARGS)
+
+cuda-counts: $(VENV)/.built
+	$(BIN)/python tools/count_instructions.py
 
 wheel: $(VENV)/.extra-wheel
 	$(BIN)/python tools/build_wheel.py
