@@ -74,6 +74,18 @@ def _import_lmdb() -> ModuleType:
 class _Pickler(pickle.Pickler):
     """Stores only its own elements for a view, where torch would store the whole base tensor."""
 
+    def __init__(self) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream)
+
+    def dumps(self, item: Any) -> bytes:
+        self.dump(item)
+        record = self._stream.getvalue()
+        self.memo = {}  # Each record must stand alone.
+        self._stream.seek(0)
+        self._stream.truncate()
+        return record
+
     def reducer_override(self, obj: Any) -> Any:
         # A parameter is pickled by way of its data, which then comes here.
         if not isinstance(obj, torch.Tensor) or isinstance(obj, torch.nn.Parameter):
@@ -86,17 +98,12 @@ class _Pickler(pickle.Pickler):
         return copy.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
 
 
-def _dumps(item: Any) -> bytes:
-    stream = io.BytesIO()
-    _Pickler(stream).dump(item)
-    return stream.getvalue()
-
-
 def _transactions(items: Iterator[Any]) -> Iterator[list[_Record]]:
     records: list[_Record] = []
     count = size = 0
+    dumps = _Pickler().dumps
     for item in items:
-        records.append((b"%d" % count, _dumps(item)))
+        records.append((b"%d" % count, dumps(item)))
         count += 1
         size += len(records[-1][1]) + _RECORD_OVERHEAD
         if size >= _TRANSACTION_BYTES:

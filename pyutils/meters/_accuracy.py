@@ -34,7 +34,7 @@ def accuracy(
             f"target must have shape {tuple(leading)} or {(*leading, 1)}, got {tuple(target.shape)}"
         )
     widest = min(max(ks, default=1), classes)
-    best = output.detach().topk(widest).indices
+    best = (output.detach() if output.requires_grad else output).topk(widest).indices
     if output.ndim > 2:
         best = best.flatten(0, -2)
     target = target.reshape(-1, 1)
@@ -45,4 +45,4 @@ def accuracy(
         hits &= counts
     # Dividing last makes a perfect score exactly 100.
     total = counts.sum(0, dtype=torch.float32).clamp_min_(1)
-    return [(hits[:, :k] if k < widest else hits).sum().mul_(100) / total for k in ks]
+    return [(hits[:, :k] if k < widest else hits).count_nonzero().mul_(100) / total for k in ks]

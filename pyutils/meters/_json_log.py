@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import warnings
 import zlib
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from pyutils._core.paths import StrPath, as_path
 
 # So much of the log's end identifies it.
 _TAIL_BYTES = 4096
+_HALF_A_LINE = re.compile(rb"\{[ -~]*")
 
 
 class JsonLog:
@@ -68,7 +70,7 @@ class JsonLog:
         make_directories(self.path.parent)
         restored, contents = self._restored, self.path.read_bytes() if self._size() else b""
         first = _parse(contents.lstrip().partition(b"\n")[0])
-        if first is None and contents.strip() and (b"\n" in contents or contents[:1] != b"{"):
+        if first is None and contents.strip() and not _HALF_A_LINE.fullmatch(contents):
             raise ValueError(f"{self.path} is not a log: its first line is no UTF-8 JSON object")
 
         keep = len(contents)

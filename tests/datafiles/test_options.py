@@ -34,6 +34,13 @@ def test_a_row_is_stored_without_its_table(tmp_path, wrap, unwrap):
     assert type(item) is type(wrap(table[7])) and torch.equal(unwrap(item), table[7])
 
 
+def test_each_record_stands_alone(tmp_path):
+    reused = ["same"]
+    write_lmdb(tmp_path, (reused.append(i) or reused for i in range(3)))
+    with lmdb.open(str(tmp_path), readonly=True) as database, database.begin() as transaction:
+        assert pickle.loads(transaction.get(b"2")) == ["same", 0, 1, 2]
+
+
 def test_lmdb_writes_to_a_file_that_nobody_has_locked(tmp_path, monkeypatch):
     real_open, opened = lmdb.open, []
 

@@ -94,6 +94,18 @@ def test_ranks_in_different_calls_name_both():
         assert "rank 0 is in reduce_dict while rank 1 is in MetricLogger.sync" in str(error)
 
 
+def save_on_rank_0_only(directory):
+    checkpointer = pyutils.Checkpointer(directory, {})
+    if dist.get_rank() == 0:
+        checkpointer.save(1)
+    pyutils.all_reduce_mean(1.0)
+
+
+def test_a_save_on_one_rank_names_both_calls(tmp_path):
+    for error in rank_outcomes(save_on_rank_0_only, tmp_path):
+        assert "Checkpointer.save while rank 1 is in all_reduce_mean" in str(error)
+
+
 def evaluate_each_sample_once(samples):
     data = TensorDataset(torch.tensor([[1.0, 0.0]] * samples), torch.tensor([0, 1, 1][:samples]))
     share = range(pyutils.get_rank(), len(data), pyutils.get_world_size())

@@ -148,7 +148,7 @@ def test_a_log_that_an_editor_saved_goes_on(tmp_path, old):
     assert steps(tmp_path / "log") == [1, 2]
 
 
-@pytest.mark.parametrize("old", [b"notes", '{"step": 1}\n'.encode("utf-16")])
+@pytest.mark.parametrize("old", [b"notes", b"{}\r{}\r", '{"step": 1}\n'.encode("utf-16")])
 def test_other_files_are_left_alone(tmp_path, old):
     (tmp_path / "log").write_bytes(old)
     with pytest.raises(ValueError, match="is not a log"):
