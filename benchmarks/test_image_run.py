@@ -58,6 +58,5 @@ def test_image_classifier(benchmark: BenchmarkFixture) -> None:
         Contender("peer", "timm's SoftTargetCrossEntropy and ModelEmaV3", peer.epoch),
         Contender("pyutils", "pyutils", ours.epoch),
     ]
-    compare(benchmark, "Whole runs", f"the image example, an epoch of {images} digits", contenders)
-    for contender in benchmark.extra_info["contenders"]:
-        contender["images_per_second"] = images / contender["seconds"]
+    compare(benchmark, "Whole run", f"the image example, an epoch of {images} digits", contenders)
+    benchmark.extra_info["units"] = (images, "images")
