@@ -25,9 +25,13 @@ bool cast_row(const char* in, int64_t count, int64_t stride, DLDataType to, char
   std::conditional_t<std::is_integral_v<T>, int64_t, double> block[kCastBlock];
   for (int64_t begin = 0; begin < count; begin += kCastBlock) {
     const int64_t size = std::min(kCastBlock, count - begin);
-    for (int64_t i = 0; i < size; ++i) {
-      block[i] = static_cast<T>(*reinterpret_cast<const Stored*>(in + (begin + i) * stride));
-    }
+    const auto load = [&](auto step) {
+      for (int64_t i = 0; i < size; ++i) {
+        block[i] = static_cast<T>(*reinterpret_cast<const Stored*>(in + (begin + i) * step));
+      }
+    };
+    // A constant stride lets the compiler vectorize.
+    stride == sizeof(T) ? load(std::integral_constant<int64_t, sizeof(T)>{}) : load(stride);
     if (!store_block(block, size, to, out + begin * (to.bits / 8))) return false;
   }
   return true;

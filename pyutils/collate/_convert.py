@@ -15,6 +15,7 @@ from pyutils.collate._layout import NO_LIMIT, Layout
 from pyutils.collate._padding import find_misfit
 from pyutils.collate._structure import (
     MAX_DEPTH,
+    MAX_VALUES,
     Path,
     Samples,
     check_depth,
@@ -144,8 +145,8 @@ class Converted:
         self.values: list[Ragged] = list(samples)
         self._layout, self._path = layout, path
         self._eager = eager = torch_compat.is_eager()
-        if layout.is_general and any(isinstance(sample, list) for sample in samples):
-            check_size(samples, path)
+        if layout.is_general:
+            self._read_flat_lists()
         # The first of each group is examined for all, as most fields are just one group.
         self._groups = (eager and _group_tensors(self.values)) or [
             [i] for i in range(len(self.values))
@@ -190,6 +191,18 @@ class Converted:
                 f"whose samples have {self.rank} dimensions"
             )
         self.dim = layout.dim % max(self.rank, 1)
+
+    def _read_flat_lists(self) -> None:
+        """Only nested lists can hide their size, so only they pay for a count."""
+        samples: list[Any] = self.values.copy()
+        lists = [index for index, sample in enumerate(samples) if isinstance(sample, list)]
+        if sum(len(samples[index]) for index in lists) > MAX_VALUES:
+            check_size(samples, self._path)
+        for index in lists:
+            if (numbers := python_numbers_to_tensor(samples[index], self._layout)) is not None:
+                self.values[index] = numbers
+            elif samples[index]:
+                return check_size(samples, self._path)
 
     def tensors(self, fill: Tensor) -> list[Tensor]:
         """The samples, cut and in the dtype of ``fill``, which pads the rows of a ragged one."""

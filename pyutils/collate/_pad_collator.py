@@ -1,7 +1,7 @@
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from pyutils.collate._padding import ZERO, Number, Padding, as_number
 from pyutils.collate._structure import Path, Samples, as_samples, is_text, name_field
 
 T = TypeVar("T")
-ByField = T | Mapping[Any, T]
+ByField: TypeAlias = T | Mapping[Any, T]
 
 _CONTAINERS = (Kind.MAPPING, Kind.TUPLE, Kind.NAMEDTUPLE, Kind.DATACLASS)
 _UNCHANGED = Layout(Join.PAD_ALL)
@@ -164,8 +164,8 @@ class PadCollator:
                     raise ValueError(f"masks cannot apply to the concatenated {name_field(path)}")
                 if option == "masks" and not isinstance(new_key, int):
                     # A mask that the samples bring has to stay in step with its field.
-                    settings = {"dim": 0, "dtype": None} | own.get(new_path, {})
-                    layouts[new_path] = layout._replace(**settings)
+                    inherited = layout._replace(dim=0, dtype=None)
+                    layouts[new_path] = inherited._replace(**own.get(new_path, {}))
                     self._paddings.setdefault(new_path, ZERO)
         self._layouts = layouts
 

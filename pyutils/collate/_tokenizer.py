@@ -16,7 +16,9 @@ from pyutils.collate._structure import Samples, as_samples, name_sample
 _IDS, _MASK = "input_ids", "attention_mask"
 _LABELS = ("labels", "label", "label_ids")
 # What a tokenizer returns beside the ids, with an entry for each token.
-_COMPANIONS = (_MASK, "token_type_ids", "special_tokens_mask", "offset_mapping", "bbox")
+_COMPANIONS = (_MASK, "token_type_ids", "special_tokens_mask")
+# These may have a row for each token, but the names have other uses too.
+_TOKEN_ROWS = ("offset_mapping", "bbox")
 _TOKEN_OPTIONS = ("padding_side", "multiple_of", "max_length", "truncation_side", "dim")
 
 
@@ -43,8 +45,8 @@ class TokenizerCollator(PadCollator):
                 "the tokenizer has no pad token. Set one first, for example with "
                 "tokenizer.pad_token = tokenizer.eos_token"
             )
-        self._options = {"strict": False} | options
-        self._tokenizer_sides = {
+        self._options: dict[str, Any] = {"strict": False} | options
+        self._tokenizer_sides: dict[str, Any] = {
             side: getattr(tokenizer, side, "right") for side in ("padding_side", "truncation_side")
         }
         super().__init__(**self._tokenizer_sides | self._options)
@@ -81,11 +83,14 @@ class TokenizerCollator(PadCollator):
         number = first_number(samples, key)
         if number is None and not (name == _IDS or name in _COMPANIONS):
             return key, Role.OBJECT, None, False
-        if is_known and (name not in _LABELS or is_integer(number)):
-            return key, Role.TOKENS, None if name in _LABELS else ids, is_integer(number)
+        if name in _LABELS and is_integer(number):
+            # Python's ints need no widening, and a regression label of 1 may come before 0.5.
+            return key, Role.TOKENS, None, type(number) is not int
+        if is_known and name not in _LABELS:
+            return key, Role.TOKENS, ids, is_integer(number)
         if not is_known and is_as_long_as(samples, key, _IDS):
-            role = Role.TOKENS if rank_of(first[key]) == 1 else Role.ALIGNED
-            return key, role, _IDS, False
+            is_sure = rank_of(first[key]) == (2 if key in _TOKEN_ROWS else 1)
+            return key, Role.TOKENS if is_sure else Role.ALIGNED, _IDS, False
         return key, Role.DATA, None, False
 
     def _make_collator(self, fields: tuple[Field, ...], first: Mapping[Any, Any]) -> PadCollator:

@@ -138,6 +138,15 @@ def test_epochs_and_seeds_differ_and_lengths_come_in_no_order(pack):
     assert list(fixed) == list(at_epoch(fixed, 3))
 
 
+def test_the_plan_is_what_saved_states_assume():
+    """With another plan, a run that resumes from an older checkpoint would skip samples."""
+    lengths = [n * 7 % 10 + 1 for n in range(16)]
+    packed = [[4], [11, 13], [1, 0, 10], [8, 6], [5], [14], [7], [15], [9, 3], [2, 12]]
+    padded = [[5, 15, 2, 12, 9], [1, 11, 8], [7, 4, 14], [6, 3, 13, 0, 10]]
+    assert list(TokenBatchSampler(lengths, 10, pack=True)) == packed
+    assert list(TokenBatchSampler(lengths, 30)) == padded
+
+
 def test_position_and_epoch():
     sampler = TokenBatchSampler([1] * 6, 2)
     batches = list(sampler)
@@ -202,6 +211,8 @@ LENGTHS = [len(sample["ids"]) for sample in DATASET]
 
 def train(folder, die_after=None):
     """Trains for two epochs and saves each third step. Returns the weights and what it saw."""
+    if die_after:
+        os.setpgrp()  # a group of this rank and its workers alone
     torch.manual_seed(0)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(7, 7))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -217,7 +228,7 @@ def train(folder, die_after=None):
     checkpoints = Checkpointer(folder, {"model": model, "sampler": sampler})
     step, seen = checkpoints.restore() or 0, []
     while (epoch := sampler.epoch) < 2:
-        for batch in (batches := iter(loader)):
+        for batch in loader:
             model(batch["ids"])[batch["mask"]].square().sum().div(30).backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -228,8 +239,7 @@ def train(folder, die_after=None):
                 checkpoints.save(step)
             if step == die_after:
                 torch.distributed.barrier()
-                for pid in [*(worker.pid for worker in batches._workers), os.getpid()]:
-                    os.kill(pid, signal.SIGKILL)
+                os.killpg(os.getpid(), signal.SIGKILL)
     return model.module.weight.tolist(), seen
 
 

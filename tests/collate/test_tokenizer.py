@@ -48,7 +48,7 @@ def test_equals_the_seq2seq_collator(backend, tokenizer, labels, masks, multiple
 
 
 @pytest.mark.parametrize("key", ["label", "labels", "label_ids"])
-@pytest.mark.parametrize("labels", [[0, 2, 1], [0.5, 1, 2.5], [[0.0, 1.0]] * 3])
+@pytest.mark.parametrize("labels", [[0, 2, 1], [1, 0.5, 2.5], [[0.0, 1.0]] * 3])
 def test_equals_the_padding_collator(backend, tokenizer, key, labels):
     samples = [{**tokenizer(t), key: y} for t, y in zip(TEXTS, labels, strict=True)]
     theirs = transformers.DataCollatorWithPadding(tokenizer, pad_to_multiple_of=8)
@@ -74,6 +74,8 @@ def test_cut_and_rounding_concern_token_fields_only(backend):
             "weights": [0.5] * len(ids),
             "pixel_values": image,
             "scores": [1] * 5,
+            "bbox": [1, 2],
+            "offset_mapping": [(1, 2)] * len(ids),
             "word_ids": [None, 0],
             "meta": {len(ids): marker},
             "text": "words",
@@ -86,6 +88,8 @@ def test_cut_and_rounding_concern_token_fields_only(backend):
         "weights": tensor([[0, 0, 0.5, 0.5], [0, 0, 0, 0.5]]),
         "pixel_values": torch.stack([image, image]),
         "scores": torch.ones(2, 5, dtype=torch.int64),
+        "bbox": tensor([[1, 2]] * 2),
+        "offset_mapping": tensor([[[0, 0]] * 2 + [[1, 2]] * 2, [[0, 0]] * 3 + [[1, 2]]]),
         "word_ids": [[None, 0]] * 2,
         "meta": [{3: marker}, {1: marker}],
         "text": ["words"] * 2,
