@@ -2,15 +2,16 @@ import importlib.util
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pytest
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor
 from torch.nn.utils import rnn
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, default_collate
 
 from benchmarks.harness import Contender, compare
-from pyutils import PadCollator, collate_fn, pad_sequence
+from pyutils import PackCollator, PadCollator, TokenBatchSampler, collate_fn, pad_sequence
 
 SUBJECT = "Collation"
 FIELDS = ("input_ids", "attention_mask", "token_type_ids", "labels")
@@ -94,13 +95,12 @@ def test_python_lists(benchmark: BenchmarkFixture) -> None:
     compare(benchmark, SUBJECT, "64 Python int lists of 16 to 512", contenders)
 
 
-def seq2seq_collator() -> Callable[[Any], Any]:
+def make_tokenizer() -> Any:
+    transformers = pytest.importorskip("transformers")
     from tokenizers import Tokenizer, models
-    from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerFast
 
     vocabulary = Tokenizer(models.WordLevel({"<pad>": 0, "<unk>": 1}, unk_token="<unk>"))
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=vocabulary, pad_token="<pad>")
-    return DataCollatorForSeq2Seq(tokenizer)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, pad_token="<pad>")
 
 
 def test_tokenizer_output(benchmark: BenchmarkFixture) -> None:
@@ -122,13 +122,98 @@ def test_tokenizer_output(benchmark: BenchmarkFixture) -> None:
         Contender("pyutils", "PadCollator", lambda: collator(batch)),
     ]
     if importlib.util.find_spec("transformers"):
-        peer = seq2seq_collator()
+        from transformers import DataCollatorForSeq2Seq
+
+        peer = DataCollatorForSeq2Seq(make_tokenizer())
         contenders.append(Contender("peer", "DataCollatorForSeq2Seq", lambda: peer(batch)))
     expected = by_field()
     for contender in contenders:
         torch.testing.assert_close(dict(contender.run()), expected, rtol=0, atol=0)
     contenders.append(Contender("floor", "clone", lambda: [t.clone() for t in expected.values()]))
     compare(benchmark, SUBJECT, "64 dicts of 3 Python int lists, labels padded", contenders)
+
+
+def test_for_tokenizer(benchmark: BenchmarkFixture) -> None:
+    tokenizer = make_tokenizer()
+    from transformers import DataCollatorForSeq2Seq
+
+    rows = [tokens(length).tolist() for length in random_lengths(64, 16, 512)]
+    batch = [{"input_ids": row, "labels": row} for row in rows]
+    ours, peer = PadCollator.for_tokenizer(tokenizer), DataCollatorForSeq2Seq(tokenizer)
+    torch.testing.assert_close(ours(batch), dict(peer(batch)), rtol=0, atol=0)
+    contenders = [
+        Contender("peer", "DataCollatorForSeq2Seq", lambda: peer(batch)),
+        Contender("pyutils", "PadCollator.for_tokenizer", lambda: ours(batch)),
+    ]
+    compare(benchmark, SUBJECT, "64 dicts of ids and labels, mask added", contenders)
+
+
+def test_packing(benchmark: BenchmarkFixture) -> None:
+    transformers = pytest.importorskip("transformers")
+    batch = [{"input_ids": tokens(length).tolist()} for length in random_lengths(64, 16, 512)]
+    ours = PackCollator()
+    peer = transformers.DataCollatorWithFlattening(
+        return_flash_attn_kwargs=True, return_seq_idx=True
+    )
+    expected = peer(batch)
+    torch.testing.assert_close(ours(batch), expected, rtol=0, atol=0)
+    outputs = [value for value in expected.values() if isinstance(value, Tensor)]
+    contenders = [
+        Contender("peer", "DataCollatorWithFlattening", lambda: peer(batch), 30),
+        Contender("pyutils", "PackCollator", lambda: ours(batch)),
+        Contender("floor", "clone", lambda: [output.clone() for output in outputs]),
+    ]
+    compare(benchmark, SUBJECT, "Packing 64 Python int lists of 16 to 512", contenders)
+
+
+def test_token_files(benchmark: BenchmarkFixture) -> None:
+    batch = [tokens(length).numpy().astype(np.uint16) for length in random_lengths(64, 16, 512)]
+    collator = PadCollator(-100, dtype=torch.int64)
+
+    def peer() -> Tensor:
+        rows = [torch.from_numpy(row.astype(np.int64)) for row in batch]
+        return rnn.pad_sequence(rows, True, -100)
+
+    expected = peer()
+    torch.testing.assert_close(collator(batch), expected, rtol=0, atol=0)
+    contenders = [
+        Contender("peer", "astype and torch's pad_sequence", peer),
+        Contender("pyutils", "PadCollator", lambda: collator(batch)),
+        Contender("floor", "clone", expected.clone),
+    ]
+    compare(benchmark, SUBJECT, "64 uint16 arrays of 16 to 512, to int64", contenders)
+
+
+def test_images(benchmark: BenchmarkFixture) -> None:
+    batch = [torch.randn(3, 224, 224) for _ in range(64)]
+    expected = default_collate(batch)
+    torch.testing.assert_close(collate_fn(batch), expected, rtol=0, atol=0)
+    contenders = [
+        Contender("peer", "default_collate", lambda: default_collate(batch), 1),
+        Contender("pyutils", "collate_fn", lambda: collate_fn(batch)),
+        Contender("floor", "clone", expected.clone),
+    ]
+    compare(benchmark, SUBJECT, "64 images of 3 x 224 x 224, nothing to pad", contenders)
+
+
+@pytest.mark.parametrize(("pack", "budget"), [(False, 16384), (True, 2048)])
+def test_sampler(benchmark: BenchmarkFixture, pack: bool, budget: int) -> None:
+    count = 1_000_000
+    lengths = torch.empty(count).log_normal_(5.55, 0.9).clamp(1, 2048).long()
+    sampler = TokenBatchSampler(lengths, budget, pack=pack)
+    assert sorted(index for batch in sampler for index in batch) == list(range(count))
+    peer = BatchSampler(RandomSampler(range(count)), round(count / len(sampler)), drop_last=False)
+
+    def plan_and_iterate() -> int:
+        sampler.set_epoch(sampler.epoch + 1)
+        return sum(map(len, sampler))
+
+    contenders = [
+        Contender("peer", "shuffled BatchSampler", lambda: sum(map(len, peer)), 1 / 2),
+        Contender("pyutils", "TokenBatchSampler", plan_and_iterate),
+    ]
+    workload = f"An epoch of a million lengths, {'packed' if pack else 'padded'} to {budget}"
+    compare(benchmark, SUBJECT, workload, contenders, rounds=7)
 
 
 def test_audio_features(benchmark: BenchmarkFixture) -> None:

@@ -1,6 +1,11 @@
-"""Trains a small word-level language model twice: on plain Python versions, then on pyutils."""
+"""Trains a small word-level language model on plain Python versions, then on pyutils.
+
+Those two runs get the same batches, so they show what the kernels gain. A third run shows what
+batches by token count add to that.
+"""
 
 import argparse
+import itertools
 import math
 import random
 import time
@@ -55,7 +60,9 @@ class LanguageModel(nn.Module):
 class Trainer:
     """One training run, which adds up the seconds spent in each part."""
 
-    def __init__(self, samples: list[Sample], vocabulary: int, device: str, fast: bool) -> None:
+    def __init__(
+        self, samples: list[Sample], vocabulary: int, device: str, fast: bool, by_tokens: bool
+    ) -> None:
         torch.manual_seed(0)
         self.device = device
         self.model = LanguageModel(vocabulary).to(device)
@@ -68,8 +75,12 @@ class Trainer:
             self.collate = partial(plain_versions.collate, padding=PADDING)
             self.criterion = partial(plain_versions.smoothed_loss, smoothing=SMOOTHING)
             self.ema = plain_versions.LoopEMA(self.model, DECAY)
+        self.batches = self._endless_batches(samples, by_tokens)
+        self.reset_counts()
+
+    def reset_counts(self) -> None:
         self.seconds = dict.fromkeys(PARTS, 0.0)
-        self.batches = self._endless_batches(samples)
+        self.real_tokens = self.all_tokens = 0
 
     def step(self) -> float:
         with self._timed("whole step"):
@@ -85,6 +96,8 @@ class Trainer:
             self.optimizer.zero_grad()
             with self._timed("EMA"):
                 self.ema.update()
+        self.real_tokens += int((batch["target"] >= 0).sum())
+        self.all_tokens += batch["target"].numel()
         return loss.item()
 
     @torch.no_grad()
@@ -100,14 +113,25 @@ class Trainer:
         self.model.train()
         return meter.avg
 
-    def _endless_batches(self, samples: list[Sample]) -> Iterator[Sample]:
+    def _endless_batches(self, samples: list[Sample], by_tokens: bool) -> Iterator[Sample]:
         def timed_collate(samples: list[Sample]) -> Sample:
             with self._timed("collation"):
                 return self.collate(samples)
 
         order = torch.Generator().manual_seed(0)
-        loader = DataLoader(samples, BATCH_SIZE, True, collate_fn=timed_collate, generator=order)
-        while True:
+        if by_tokens:
+            lengths = [len(sample["input"]) for sample in samples]
+            # As many real tokens as a random batch has, so that a step teaches as much.
+            budget = max(BATCH_SIZE * sum(lengths) // len(lengths), max(lengths))
+            sampler = pyutils.TokenBatchSampler(lengths, budget)
+            loader = DataLoader(samples, batch_sampler=sampler, collate_fn=timed_collate)
+        else:
+            loader = DataLoader(
+                samples, BATCH_SIZE, True, collate_fn=timed_collate, generator=order
+            )
+        for epoch in itertools.count():
+            if by_tokens:
+                sampler.set_epoch(epoch)
             yield from loader
 
     @contextmanager
@@ -124,13 +148,31 @@ class Trainer:
 
 def train(trainer: Trainer, steps: int) -> list[float]:
     trainer.step()  # pays for one-off set-up, which is not what we compare
-    trainer.seconds = dict.fromkeys(PARTS, 0.0)
+    trainer.reset_counts()
     losses = []
     for step in range(1, steps + 1):
         losses.append(trainer.step())
         if step % math.ceil(steps / 6) == 0 or step == steps:
             print(f"  step {step:4}/{steps}  loss {losses[-1]:.4f}", flush=True)
     return losses
+
+
+def compare_kernels(plain: Trainer, ours: Trainer, steps: int) -> None:
+    print(f"\n{'ms per step':12}{'plain':>10}{'pyutils':>10}{'speed-up':>10}")
+    for part in PARTS:
+        before, after = (1000 * trainer.seconds[part] / steps for trainer in (plain, ours))
+        print(f"{part:12}{before:10.3f}{after:10.3f}{before / after:9.1f}x")
+
+
+def compare_throughput(trainers: dict[str, Trainer]) -> None:
+    """Each run's gain is over the one before it."""
+    print(f"\n{'':20}{'real tokens':>12}{'real tokens/s':>15}{'gain':>8}")
+    previous = None
+    for name, trainer in trainers.items():
+        rate = trainer.real_tokens / trainer.seconds["whole step"]
+        gain = f"{rate / previous:7.1f}x" if previous else ""
+        print(f"{name:20}{trainer.real_tokens / trainer.all_tokens:12.0%}{rate:15,.0f}{gain}")
+        previous = rate
 
 
 def main() -> None:
@@ -146,22 +188,25 @@ def main() -> None:
     samples, vocabulary = encode(load_sentences(options.text, options.encoding))
     held_out = math.ceil(len(samples) / 10)
     print(f"{len(samples)} sentences, {vocabulary - 2} distinct words, on {device}")
-    runs = []
-    for name, fast in [("plain Python", False), ("pyutils", True)]:
-        print(f"\nTraining on {name}")
-        trainer = Trainer(samples[held_out:], vocabulary, device, fast)
-        runs.append((train(trainer, options.steps), trainer.seconds))
-        print(f"  validation loss of the EMA model {trainer.validate(samples[:held_out]):.4f}")
 
-    (plain_losses, plain_seconds), (our_losses, our_seconds) = runs
-    print(f"\n{'ms per step':12}{'plain':>10}{'pyutils':>10}{'speed-up':>10}")
-    for part in PARTS:
-        plain, ours = (1000 * s[part] / options.steps for s in (plain_seconds, our_seconds))
-        print(f"{part:12}{plain:10.3f}{ours:10.3f}{plain / ours:9.1f}x")
+    def run(name: str, fast: bool, by_tokens: bool = False) -> tuple[Trainer, list[float], float]:
+        print(f"\nTraining on {name}")
+        trainer = Trainer(samples[held_out:], vocabulary, device, fast, by_tokens)
+        return trainer, train(trainer, options.steps), trainer.validate(samples[:held_out])
+
+    plain, plain_losses, validation = run("plain Python", fast=False)
+    print(f"  validation loss of the EMA model {validation:.4f}")
+    ours, our_losses, validation = run("pyutils", fast=True)
+    print(f"  validation loss of the EMA model {validation:.4f}")
+    compare_kernels(plain, ours, options.steps)
     gap = (torch.tensor(our_losses) / torch.tensor(plain_losses) - 1).abs().max().item()
     if not gap <= AGREEMENT:
         raise SystemExit(f"The losses disagree, by up to {gap:.1e} of their size.")
     print(f"\nThe losses agree at every step, to {gap:.1e} of their size.")
+
+    sampled, _, validation = run("pyutils, with batches by token count", fast=True, by_tokens=True)
+    print(f"  validation loss, after these other batches, {validation:.4f}")
+    compare_throughput({"plain Python": plain, "+ kernels": ours, "+ TokenBatchSampler": sampled})
 
 
 if __name__ == "__main__":
