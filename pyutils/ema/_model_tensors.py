@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import sys
 import weakref
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -109,7 +110,8 @@ class Route:
     """Remembers which of a model's dictionaries hold some of its tensors."""
 
     def __init__(self, model: nn.Module, names: list[str]) -> None:
-        self._keys = [name.rpartition(".")[2] for name in names]
+        # Interned, so that a lookup compares addresses and not text.
+        self._keys = [sys.intern(name.rpartition(".")[2]) for name in names]
         self._tables: list[dict[str, Tensor]] = []
         on_the_way: dict[int, Any] = {id(model): model}
         parents: dict[int, Any] = {}
