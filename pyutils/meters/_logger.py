@@ -130,7 +130,7 @@ class MetricLogger:
         if not print_freq > 0:
             raise ValueError(f"print_freq must be positive, got {print_freq!r}")
         if progress_bar:
-            yield from show_bar(iterable, print_freq, header, lambda: self._show(", "))
+            yield from show_bar(iterable, print_freq, header, self._beside_bar)
         else:
             yield from print_lines(iterable, print_freq, header or "", self.__str__, self.delimiter)
 
@@ -176,10 +176,10 @@ class MetricLogger:
         raise AttributeError(f"{type(self).__name__} has no attribute or meter {name!r}")
 
     def __str__(self) -> str:
-        return self._show(self.delimiter)
+        return self.delimiter.join(_field(name, meter) for name, meter in self.meters.items())
 
-    def _show(self, delimiter: str) -> str:
-        return delimiter.join(f"{_as_text(name)}: {meter!s}" for name, meter in self.meters.items())
+    def _beside_bar(self) -> str:
+        return ", ".join(_field(name, m) for name, m in self.meters.items() if not _is_empty(m))
 
     def _stateful_sinks(self) -> list[Any]:
         return [sink for sink in self._sinks if hasattr(sink, "state_dict")]
@@ -196,9 +196,11 @@ class MetricLogger:
         return states, sorted(foreign)
 
 
-def _as_text(name: object) -> str:
-    text = f"{name}"
-    return text if text.isprintable() else _NOT_TEXT.sub(lambda m: ascii(m[0])[1:-1], text)
+def _field(name: object, meter: Any) -> str:
+    label = f"{name}"
+    if not label.isprintable():
+        label = _NOT_TEXT.sub(lambda match: ascii(match[0])[1:-1], label)
+    return f"{label}: {meter!s}"
 
 
 def _is_empty(meter: Any) -> bool:

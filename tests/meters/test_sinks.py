@@ -183,6 +183,7 @@ def test_names_stay_text_on_the_terminal():
 def test_the_bar_shows_the_meters_and_reads_them_rarely(make, count, capsys):
     pytest.importorskip("tqdm")
     logger, reads = MetricLogger(), []
+    logger.add_meter("unused", SmoothedValue())
     for step in logger.log_every(make(range(7)), 5, "{Epoch}", progress_bar=True):
         reads.append(Remote.reads)
         logger.update(**{"lo\x1bss": remote(float(step))})
@@ -190,7 +191,7 @@ def test_the_bar_shows_the_meters_and_reads_them_rarely(make, count, capsys):
     printed = capsys.readouterr()
     last = printed.err.strip().rpartition("\r")[2]
     assert last.startswith("{Epoch}") and count in last and r"lo\x1bss: 3.000000" in last
-    assert printed.out == ""
+    assert printed.out == "" and "unused" not in printed.err
 
 
 def test_the_bar_names_its_package(monkeypatch):
