@@ -22,7 +22,9 @@ import pyutils
 
 CLASSES, TRAINING_IMAGES = 10, 1024
 BATCH_SIZE, LEARNING_RATE, DECAY, MIXUP_ALPHA = 64, 0.02, 0.98, 0.4
-WIDTHS = (0.01, 0.02, 0.04, 0.06, 0.08, 0.10, 0.13, 0.16, 0.20, 0.24, 0.28)
+# Post-hoc EMA tracks averages of these widths, and makes those that are plotted from them.
+TRACKED_WIDTHS = (0.04, 0.10, 0.24)
+WIDTHS = (0.03, 0.05, 0.07, 0.09, 0.12, 0.15, 0.18, 0.21, 0.23, 0.25, 0.27)
 
 
 def load_data(device: torch.device) -> tuple[TensorDataset, TensorDataset]:
@@ -57,7 +59,7 @@ def top1(model: nn.Module, data: TensorDataset) -> float:
 
 
 def plot_widths(
-    snapshots: Path, picture: Path, training: TensorDataset, test: TensorDataset
+    snapshots: Path, picture: Path, training: TensorDataset, test: TensorDataset, unaveraged: float
 ) -> None:
     """Plot the accuracy of averages that were never tracked, each made from the snapshots."""
     from matplotlib.figure import Figure
@@ -68,19 +70,23 @@ def plot_widths(
         weights, _ = pyutils.reconstruct_ema(snapshots, width)
         model.load_state_dict(weights)
         as_saved.append(top1(model, test))
-        # The saved statistics are those of the last weights, and fit a wide average badly.
+        # The saved statistics are those of the last weights, not of their average.
         torch.optim.swa_utils.update_bn(DataLoader(training, batch_size=256), model)
         refreshed.append(top1(model, test))
         print(f"width {width:.2f}: {as_saved[-1]:.1f}%, with new statistics {refreshed[-1]:.1f}%")
 
-    figure = Figure(figsize=(6, 3.5), layout="constrained")
+    figure = Figure(figsize=(6.5, 4), layout="constrained")
     axes = figure.subplots()
     axes.plot(WIDTHS, refreshed, "o-", label="BatchNorm statistics recomputed")
     axes.plot(WIDTHS, as_saved, "s--", label="statistics of the last snapshot")
-    axes.set(xlabel="width of the average (sigma_rel)", ylabel="top-1 on held-out digits (%)")
+    axes.axhline(unaveraged, color="gray", linestyle=":", label="last weights, not averaged")
+    axes.set(
+        xlabel="width of the average (sigma_rel)",
+        ylabel=f"top-1 on {len(test)} held-out digits (%)",
+    )
     axes.set_title("Averages reconstructed from one run")
     axes.grid(alpha=0.3)
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     picture.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(picture, dpi=120)
 
@@ -120,7 +126,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     logger = pyutils.MetricLogger(sinks=[pyutils.JsonLog(args.output / "log.jsonl")])
     objects = {"model": model, "optimizer": optimizer, "ema": ema, "logger": logger}
     if args.post_hoc:
-        objects["post_hoc"] = post_hoc = pyutils.PostHocEMA(model, snapshots)
+        objects["post_hoc"] = post_hoc = pyutils.PostHocEMA(
+            model, snapshots, sigma_rels=TRACKED_WIDTHS
+        )
         post_hoc.attach(optimizer)
 
     with pyutils.Checkpointer(checkpoints, objects) as checkpointer:
@@ -155,7 +163,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"The average scores {logger.ema_top1.value:.2f}%")
         print(f"A fresh model with {exported} scores {top1(fresh, test):.2f}%")
         if args.post_hoc:
-            plot_widths(snapshots, args.post_hoc, training, test)
+            plot_widths(snapshots, args.post_hoc, training, test, logger.top1.value)
 
 
 if __name__ == "__main__":
