@@ -35,16 +35,12 @@ class Plan(NamedTuple):
     wants_input: bool = False
     wants_weight: bool = False
     wants_bias: bool = False
-    wants_logits: bool = False  # means one chunk, with no token dropped
+    wants_logits: bool = False  # needs one chunk, with no token dropped
+    is_one_chunk: bool = False  # so a 16-bit weight's gradient needs no float32 sum
 
     @property
     def wants_gradients(self) -> bool:
         return self.wants_input or self.wants_weight or self.wants_bias or self.wants_logits
-
-    def wanting(self, needs_grad: Sequence[bool]) -> "Plan":
-        """The plan for an op whose arguments, a layer first, need these gradients."""
-        input, weight, bias, *_ = needs_grad
-        return Plan(self.chunk_size, self.drop_ignored, input, weight, bias)
 
 
 class Gradients(NamedTuple):
@@ -58,8 +54,8 @@ class Gradients(NamedTuple):
 
 LAYER_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias"
 PLAN_SCHEMA = (
-    "int chunk_size, bool drop_ignored, "
-    "bool wants_input, bool wants_weight, bool wants_bias, bool wants_logits"
+    "int chunk_size, bool drop_ignored, bool wants_input, bool wants_weight, bool wants_bias, "
+    "bool wants_logits, bool is_one_chunk"
 )
 GRADIENTS_SCHEMA = "Tensor grad_input, Tensor grad_weight, Tensor grad_bias, Tensor grad_logits"
 
@@ -82,6 +78,26 @@ def supports(*tensors: Tensor | None) -> bool:
     return not torch_compat.transform_is_active()
 
 
+def plan_gradients(layer: Layer, plan: Plan, needs_grad: Sequence[bool]) -> Plan:
+    """The plan for an op whose arguments, a layer first, need these gradients."""
+    wants_input, wants_weight, wants_bias, *_ = needs_grad
+    plan = Plan(plan.chunk_size, plan.drop_ignored, wants_input, wants_weight, wants_bias)
+    if not _trains_16_bits(layer, plan):
+        return plan
+    # This sets a dtype, so it goes by shapes alone, however many tokens are then dropped.
+    fits = _holds(layer.input.shape[0] <= (plan.chunk_size or _FEWEST_ROWS))
+    if not (fits or plan.chunk_size):
+        fits = logits_are_smaller_than_sum(layer, plan)
+    return plan._replace(is_one_chunk=fits)
+
+
+def logits_are_smaller_than_sum(layer: Layer, plan: Plan) -> bool:
+    """Whether all the logits take less memory than a float32 sum of a 16-bit weight's gradient."""
+    # The CPU leaves some room for the workspace of its matmuls.
+    halves = 3 if layer.input.is_cpu else 4
+    return _holds(2 * layer.input.shape[0] <= halves * _rows_in_weight(layer, plan))
+
+
 def all_logits(layer: Layer, counted: Tensor) -> Tensor:
     """The logits in one piece, for autograd to differentiate."""
     return F.linear(torch.where(counted.unsqueeze(-1), layer.input, 0), layer.weight, layer.bias)
@@ -94,7 +110,7 @@ def run(layer: Layer, counted: Tensor, plan: Plan, step: Step) -> Gradients:
     0. Every matmul here has ``out=``, so autocast leaves it alone.
     """
     input, weight, bias = layer
-    kept = _dropping_ignored(counted) if plan.drop_ignored else None
+    kept = _dropping_ignored(counted) if plan.drop_ignored and not input.is_meta else None
     tokens = len(counted if kept is None else kept)
     if not tokens:
         return Gradients(*(grad.zero_() for grad in allocate(layer, plan)))
@@ -156,13 +172,6 @@ def allocate(layer: Layer, plan: Plan) -> Gradients:
     )
 
 
-def matmul_flops(layer: Layer, counted_rows: Callable[[], Tensor], plan: Plan) -> int:
-    """What ``run`` does. Where the targets hold no data, no token is taken to be dropped."""
-    has_data = type(layer.input) in torch_compat.ORDINARY_TYPES and not layer.input.is_meta
-    tokens = int(counted_rows().sum()) if plan.drop_ignored and has_data else layer.input.shape[0]
-    return 2 * tokens * layer.weight.numel() * (1 + plan.wants_input + plan.wants_weight)
-
-
 def finish(grads: Gradients, plan: Plan, scale: Tensor | None = None) -> list[Tensor | None]:
     """The layer's gradients in its own dtype, times any 0-d ``scale``. Overwrites ``grads``."""
     dtype = grads.input.dtype
@@ -186,24 +195,13 @@ def finish_from_logits(
     return [grad_input, grad_weight, grad_bias]
 
 
-def logits_are_smaller_than_sum(layer: Layer, plan: Plan) -> bool:
-    """Whether all the logits take less memory than a float32 sum of the weight's gradient."""
-    if not _trains_16_bits(layer, plan):
-        return False
-    # The CPU leaves some room for the workspace of its matmuls.
-    halves = 3 if layer.input.is_cpu else 4
-    return 2 * layer.input.shape[0] <= halves * _rows_in_weight(layer, plan)
+def _holds(condition: bool) -> bool:
+    """False where a compiler cannot know, as for a number of tokens that depends on data."""
+    if type(condition) is bool and not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
 
-
-def is_one_chunk(layer: Layer, plan: Plan) -> bool:
-    """Goes by shapes alone, as a compiler must, however many tokens are then dropped."""
-    if plan.chunk_size:
-        return layer.input.shape[0] <= plan.chunk_size
-    return (
-        plan.wants_logits
-        or logits_are_smaller_than_sum(layer, plan)
-        or layer.input.shape[0] <= _FEWEST_ROWS
-    )
+    return guard_or_false(condition)
 
 
 def _dropping_ignored(counted: Tensor) -> Tensor | None:
@@ -224,7 +222,7 @@ def _rows_in_weight(layer: Layer, plan: Plan) -> int:
 
 
 def _rows_per_chunk(layer: Layer, plan: Plan, tokens: int) -> int:
-    if is_one_chunk(layer, plan):
+    if plan.is_one_chunk:
         return tokens
     if plan.chunk_size:
         return min(plan.chunk_size, tokens)
@@ -245,12 +243,7 @@ def _rows_per_step(layer: Layer, plan: Plan, chunk_size: int) -> int:
 
 
 def _weight_sum_dtype(layer: Layer, plan: Plan) -> torch.dtype:
-    dtype = layer.weight.dtype
-    return (
-        accumulator(dtype)
-        if _trains_16_bits(layer, plan) and not is_one_chunk(layer, plan)
-        else dtype
-    )
+    return layer.weight.dtype if plan.is_one_chunk else accumulator(layer.weight.dtype)
 
 
 def _empty_bias_sum(layer: Layer, plan: Plan) -> Tensor:
@@ -268,7 +261,7 @@ def _matmul_can_widen(device: torch.device) -> bool:
 def _add_matmul(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
     beta = 0 if is_first else 1
     if total.dtype == left.dtype:
-        total.addmm_(left, right, beta=beta)
+        torch.addmm(total, left, right, beta=beta, out=total)  # addmm_ has no FLOP formula
     elif _matmul_can_widen(total.device):
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
     else:

@@ -9,24 +9,22 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from pyutils.ops import cross_entropy as fused
 from pyutils.ops import cross_entropy_plain as plain
 from pyutils.ops import linear_chunks as chunks
-from pyutils.ops import native
 from pyutils.ops.autograd import differentiate, is_learned, wants_differentiable_backward
 from pyutils.ops.cross_entropy_plain import NONE, Options, Weights
 from pyutils.ops.linear_chunks import Gradients, Layer, Plan, Rows
+from pyutils.ops.linear_registration import register
 from pyutils.ops.logits import accumulator, check_targets
 
-native.library.define(
-    f"linear_cross_entropy({chunks.LAYER_SCHEMA}, Tensor target, Tensor? grad_loss, "
+_SIGNATURE = (
+    f"({chunks.LAYER_SCHEMA}, Tensor target, Tensor? grad_loss, "
     "Tensor? weight, Tensor? token_weight, Tensor? normalizer, int ignore_index, int reduction, "
     f"float smoothing, float z_loss, float softcap, bool skip_masked, {chunks.PLAN_SCHEMA}) "
     f"-> (Tensor loss, {chunks.GRADIENTS_SCHEMA})"
 )
-_op = torch.ops.pyutils.linear_cross_entropy.default
 
 
 class _Call(NamedTuple):
@@ -74,14 +72,14 @@ def linear_cross_entropy(
 
 
 def _early_plan(layer: Layer, plan: Plan) -> Plan:
-    plan = plan.wanting([is_learned(tensor) for tensor in layer])
+    plan = chunks.plan_gradients(layer, plan, [is_learned(tensor) for tensor in layer])
     if (
-        not plan.drop_ignored
+        plan.is_one_chunk
+        and not plan.drop_ignored
         and chunks.logits_are_smaller_than_sum(layer, plan)
-        and chunks.is_one_chunk(layer, plan)
     ):
         # Leaving two matmuls to backward saves it a pass over the weight's gradient.
-        return Plan(plan.chunk_size, drop_ignored=False, wants_logits=True)
+        return Plan(plan.chunk_size, drop_ignored=False, wants_logits=True, is_one_chunk=True)
     return plan
 
 
@@ -122,18 +120,13 @@ def _fake(*arguments: Any) -> tuple[Tensor, ...]:
     return loss, *chunks.allocate(call.layer, call.plan)
 
 
-def _flops(*arguments: Any, out_val: object) -> int:
-    call = _unpack(arguments)
-    return chunks.matmul_flops(call.layer, call.counted_rows, call.plan)
-
-
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     layer, target, grad_loss, weights, ctx.options, plan = _unpack(inputs)
     _, *grads = output
     ctx.mark_non_differentiable(*grads)
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*layer, target, *weights)
-    ctx.plan = plan.wanting(ctx.needs_input_grad)
+    ctx.plan = chunks.plan_gradients(layer, plan, ctx.needs_input_grad)
     is_complete = grad_loss is None and (plan.wants_logits or plan == ctx.plan)
     ctx.early_grads = Gradients(*grads) if is_complete else None
     ctx.stopped_at_logits = plan.wants_logits
@@ -165,7 +158,4 @@ def _layer_grads(ctx: Any, grad_loss: Tensor) -> list[Tensor | None]:
     return chunks.finish(early, call.plan, grad_loss)
 
 
-native.library.impl("linear_cross_entropy", _run, "CompositeExplicitAutograd")
-torch.library.register_fake(_op, _fake, lib=native.library)
-torch.library.register_autograd(_op, _backward, setup_context=_setup_context, lib=native.library)
-register_flop_formula(_op.overloadpacket, get_raw=True)(_flops)
+_op = register("linear_cross_entropy", _SIGNATURE, _run, _fake, _setup_context, _backward)

@@ -6,25 +6,23 @@ them again too: a matmul of another shape may round them differently than forwar
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from pyutils.ops import linear_chunks as chunks
-from pyutils.ops import native, token_stats_plain
 from pyutils.ops import token_stats as stats
+from pyutils.ops import token_stats_plain
 from pyutils.ops.autograd import differentiate, wants_differentiable_backward
 from pyutils.ops.linear_chunks import Gradients, Layer, Plan, Rows
+from pyutils.ops.linear_registration import register
 from pyutils.ops.logits import accumulator, check_targets
 from pyutils.ops.token_stats_plain import StatsOptions
 
-native.library.define(
-    f"linear_token_stats({chunks.LAYER_SCHEMA}, Tensor target, Tensor? grad_log_prob, "
+_SIGNATURE = (
+    f"({chunks.LAYER_SCHEMA}, Tensor target, Tensor? grad_log_prob, "
     "Tensor? grad_entropy, int ignore_index, float temperature, float softcap, "
     f"{chunks.PLAN_SCHEMA}) "
     f"-> (Tensor log_prob, Tensor entropy, Tensor prediction, {chunks.GRADIENTS_SCHEMA})"
 )
-_op = torch.ops.pyutils.linear_token_stats.default
 
 Stats = tuple[Tensor, Tensor, Tensor]
 
@@ -44,9 +42,6 @@ class _Call(NamedTuple):
         results = _op(*layer, target, grad_log_prob, grad_entropy, *options, *plan)
         log_prob, entropy, prediction, *grads = results
         return (log_prob, entropy, prediction), Gradients(*grads)
-
-    def counted_rows(self) -> Tensor:
-        return counted_rows(self.target, self.options)
 
 
 def _unpack(arguments: tuple[Any, ...]) -> _Call:
@@ -108,11 +103,6 @@ def _fake(*arguments: Any) -> tuple[Tensor, ...]:
     return *results, *chunks.allocate(call.layer, call.plan)
 
 
-def _flops(*arguments: Any, out_val: object) -> int:
-    call = _unpack(arguments)
-    return chunks.matmul_flops(call.layer, call.counted_rows, call.plan)
-
-
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     call = _unpack(inputs)
     _log_prob, _entropy, *others = output
@@ -120,7 +110,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*call.layer, call.target)
     ctx.options = call.options
-    ctx.plan = call.plan.wanting(ctx.needs_input_grad)
+    ctx.plan = chunks.plan_gradients(call.layer, call.plan, ctx.needs_input_grad)
 
 
 def _backward(
@@ -144,7 +134,4 @@ def _backward(
     return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 
-native.library.impl("linear_token_stats", _run, "CompositeExplicitAutograd")
-torch.library.register_fake(_op, _fake, lib=native.library)
-torch.library.register_autograd(_op, _backward, setup_context=_setup_context, lib=native.library)
-register_flop_formula(_op.overloadpacket, get_raw=True)(_flops)
+_op = register("linear_token_stats", _SIGNATURE, _run, _fake, _setup_context, _backward)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -245,6 +246,19 @@ def test_compiled_under_autocast_in_one_chunk_or_many(device, compiling_backend,
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_compiled_with_a_number_of_tokens_that_depends_on_data(device, reduction):
+    def loss(input, weight, bias, target):
+        kept = (target != -100).nonzero().squeeze(1)
+        return fused(input[kept], weight, bias, target[kept], reduction=reduction).sum()
+
+    inputs = layer(device, (300,), dtype=torch.bfloat16)
+    target = torch.randint(17, (300,), device=device)
+    target[5:] = -100
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    assert_close(*(loss_and_grads(f, inputs, target) for f in (compiled, loss)))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_compiled(device, compiling_backend, reduction):
     compiled = torch.compile(fused, fullgraph=True)
     for rows in [(2, 5), (3, 7)]:
@@ -260,7 +274,7 @@ def test_compiled(device, compiling_backend, reduction):
         (0, torch.float64, Plan(4, True)),
         (1, torch.float64, Plan(4, True, True, True, True)),
         (1, torch.bfloat16, Plan(4, False, True, True, True)),
-        (1, torch.bfloat16, Plan(0, False, wants_logits=True)),
+        (1, torch.bfloat16, Plan(0, False, wants_logits=True, is_one_chunk=True)),
     ],
 )
 def test_opcheck(device, reduction, dtype, plan):
@@ -269,6 +283,13 @@ def test_opcheck(device, reduction, dtype, plan):
     arguments = (*inputs, target, None, None, None, None, *options, *plan)
     results = torch.library.opcheck(torch.ops.pyutils.linear_cross_entropy.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
+
+
+def test_a_trace_does_not_fix_which_tokens_are_ignored():
+    inputs, target = layer("cpu"), torch.arange(11)
+    traced = make_fx(lambda x, w, b, target: fused(x, w, b, target))(*inputs, target)
+    target[:4] = -100
+    assert_close(traced(*inputs, target), unfused(*inputs, target))
 
 
 def test_func_grad(device, backend):

@@ -31,9 +31,6 @@ class Traffic(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if func.name().startswith("pyutils::linear_"):
-            with self:  # The real loop, where a meta tensor would get the fake.
-                return func._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         self._seen.update(tensor.untyped_storage() for tensor in _tensors(args, kwargs))
         result = func(*args, **kwargs)
         for tensor in _tensors(result):
