@@ -41,12 +41,16 @@ class Loop(NamedTuple):
     # Of a kernel's paths, the one that is meant. The shortest has no options.
     choose: Callable = min
     enters_inner_loops: bool = True
-    # Tells the loops of one kernel apart by the opcodes that they lack.
-    lacks: tuple[str, ...] = ()
+    # Tells the path that is meant from those of other loops in the same kernel.
+    recognizes: Callable = bool
 
     @property
     def allowed(self) -> int:
         return self.budget or round(BUDGETED_SHARE * SLOTS_PER_BYTE * self.moved)
+
+
+def count_accesses(path: list[sass.Instruction], kind: str, width: int) -> int:
+    return sum(step.bytes_moved(kind) == width for step in path)
 
 
 def loss_loop(
@@ -71,9 +75,17 @@ def backward(title: str, kernel: str, *arguments: str, **limits: int) -> Loop:
 
 
 def ema(title: str, averages: int) -> Loop:
-    of_other_dtypes = ("DFMA", "F2F.BF16", "F2F.F16", "F2FP", "LDG.E.64", "LDG.E.U", "STG.E.64")
+    """One kernel has the loops of all dtypes, and each has an inner loop over further averages."""
+
+    def is_of_floats(path: list[sass.Instruction]) -> bool:
+        loads, stores = (count_accesses(path, kind, 16) for kind in ("LDG", "STG"))
+        converts = ("DFMA", "F2FP", "F2F.F16", "F2F.BF16")
+        return loads * averages == stores * (averages + 1) and not any(
+            step.opcode.startswith(converts) for step in path
+        )
+
     loop = Loop(title, "ema_kernel", 4 + 8 * averages, "STG", 16, 4 / averages)
-    return loop._replace(choose=max, enters_inner_loops=averages > 1, lacks=of_other_dtypes)
+    return loop._replace(choose=max, enters_inner_loops=averages > 1, recognizes=is_of_floats)
 
 
 LOOPS = [
@@ -112,9 +124,8 @@ def count(loop: Loop, kernel: sass.Kernel) -> tuple[float, float]:
         inner = [step for nested in sass.loops(body[:-1]) for step in nested]
         avoid = () if loop.enters_inner_loops else inner
         path, longest = (sass.one_pass(body, choose, avoid) for choose in (loop.choose, max))
-        accesses = sum(step.bytes_moved(loop.access) == loop.access_bytes for step in path)
-        elements = accesses * loop.elements_per_access
-        if elements and not any(step.opcode.startswith(loop.lacks) for step in body):
+        elements = count_accesses(path, loop.access, loop.access_bytes) * loop.elements_per_access
+        if elements and loop.recognizes(path):
             candidates.append((elements, len(path) / elements, len(longest) / elements))
     if not candidates:
         raise sass.Unreadable(f"{kernel.name} has no loop like that of {loop.title!r}")

@@ -1,12 +1,14 @@
-// The main loop of the kernels over rows of logits. A thread takes a batch of elements at a time,
-// which keeps several loads in flight and spreads the cost of testing options and rescaling sums.
-// Batches are always whole and indices have 32 bits, so the loop has no predicates.
+// The main loop of the loss and EMA kernels. A thread takes a batch of elements at a time, which
+// keeps several loads in flight and spreads the cost of testing options and rescaling sums. Batches
+// are always whole and indices have 32 bits, so the loop has no predicates.
 #pragma once
 
 #include "cuda/pack.cuh"
 #include "cuda/walk.cuh"
 
 namespace pyutils::cuda {
+
+inline constexpr int kNone = -1;
 
 enum class Access {
   Packed,  // all the arrays are contiguous, and their packs line up
@@ -72,11 +74,11 @@ PYUTILS_DEVICE void in_slices(Use use, const Places<Packs, Lanes>& places,
   }
 }
 
-// Some neighbouring classes of a row.
+// Evenly spaced elements, such as some classes of a row.
 template <class T, Access A>
 struct Run {
   T* data;
-  int64_t stride;
+  int64_t stride = 1;
 
   PYUTILS_DEVICE T* at(int i) const { return data + (A == Access::Single ? i * stride : i); }
 
@@ -92,6 +94,13 @@ struct Run {
       }
     }
     return batch;
+  }
+
+  template <int Packs, int Lanes>
+  PYUTILS_DEVICE void write(const Places<Packs, Lanes>& places,
+                            const Batch<T, Packs, Lanes>& batch) const {
+#pragma unroll
+    for (int k = 0; k < Packs; ++k) store(at(places.starts[k]), batch.packs[k]);
   }
 
   template <int Packs, int Lanes, class V>

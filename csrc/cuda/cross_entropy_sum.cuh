@@ -32,7 +32,7 @@ PYUTILS_DEVICE Totals sum_in_block(int count, Fetch fetch) {
     totals.weight += part.weight;
   };
   Totals totals{};
-  walk_in_batches<4>(block.member(), count, kNone, fetch,
+  walk_in_batches<4>(block.member(), count, fetch,
                      [&](int64_t, Totals part) { add(totals, part); });
   return reduce_team(block, totals, add);
 }

@@ -2,9 +2,8 @@
 // pair in the table, and updates one chunk of it.
 #include <algorithm>
 
+#include "cuda/batch.cuh"
 #include "cuda/kernels.h"
-#include "cuda/pack.cuh"
-#include "cuda/walk.cuh"
 
 namespace pyutils::cuda {
 namespace {
@@ -62,21 +61,14 @@ struct Chunk {
   int count;
 };
 
-template <class Average, class Source, int Lanes>
-struct Operands {
-  static constexpr int kLanes = Lanes;
-  Pack<Average, Lanes> average;
-  Pack<Source, Lanes> source;
-};
-
-template <class Average, class V, int Lanes>
-PYUTILS_DEVICE void step(Average* to, Pack<Average, Lanes> old, const V (&sources)[Lanes],
-                         V weight) {
-  V averages[Lanes];
-  old.unpack(averages);
-#pragma unroll
-  for (int k = 0; k < Lanes; ++k) averages[k] = ema_step(averages[k], sources[k], weight);
-  store(to, averages);
+// Calls body(access) with the widest Access that suits two contiguous arrays.
+template <int Lanes, class A, class B, class Body>
+PYUTILS_DEVICE void with_access(const A* a, const B* b, Body body) {
+  if (head_length<Lanes>(a) == head_length<Lanes>(b)) {
+    body(std::integral_constant<Access, Access::Packed>{});
+  } else {
+    body(std::integral_constant<Access, Access::Single>{});
+  }
 }
 
 template <class Average, class Source>
@@ -84,39 +76,44 @@ PYUTILS_DEVICE void update_chunk(Member member, const EmaTable& table, Chunk chu
   using V = Accumulator<Average, Source>;
   // The wider dtype moves 16 bytes at a time. Were it the narrower, a warp's accesses to the other
   // would have gaps.
-  constexpr int kLanes =
-      kPackBytes / (sizeof(Average) > sizeof(Source) ? sizeof(Average) : sizeof(Source));
+  constexpr int kLanes = kLanesOf<Average, Source>;
   const auto average_of = [&](int pair) {
     return static_cast<Average*>(table.average[pair]) + chunk.start;
   };
   Average* const average = average_of(chunk.last_pair);
   const auto* const source =
       static_cast<const Source*>(table.source[chunk.last_pair]) + chunk.start;
-  const V weight = static_cast<V>(table.weight(chunk.last_pair));
-  walk<kLanes, kBatch>(
-      member, chunk.count, head_length<kLanes>(average, source), kNone,
-      [&](int64_t i, auto width) {
-        constexpr int n = decltype(width)::kLanes;
-        return Operands<Average, Source, n>{load<n>(average + i), load<n>(source + i)};
-      },
-      [&](int64_t i, auto operands) {
-        constexpr int n = decltype(operands)::kLanes;
-        V sources[n];
-        operands.source.unpack(sources);
-        step(average + i, operands.average, sources, weight);
+  const V last_weight = static_cast<V>(table.weight(chunk.last_pair));
+
+  with_access<kLanes>(average, source, [&](auto access) {
+    constexpr Access A = decltype(access)::value;
+    walk_batches<A, kLanes, kBatch>(member, chunk.count, average, kNone, [&](auto places) {
+      constexpr int n = decltype(places)::kCount;
+      const auto sources = Run<const Source, A>{source}.read(places);
+      const auto update = [&](Run<Average, A> run, V weight) {
+        const auto averages = run.read(places);
+        V values[n];
+#pragma unroll
+        for (int k = 0; k < n; ++k) values[k] = ema_step<V>(averages[k], sources[k], weight);
+        run.write(places, values);
+      };
+      // Outside the loop, so that the usual lone average is loaded together with its source.
+      update({average}, last_weight);
 #pragma unroll 1
-        for (int pair = chunk.first_pair; pair < chunk.last_pair; ++pair) {
-          Average* const other = average_of(pair) + i;
-          step(other, load<n>(other), sources, static_cast<V>(table.weight(pair)));
-        }
-      });
+      for (int pair = chunk.first_pair; pair < chunk.last_pair; ++pair) {
+        update({average_of(pair)}, static_cast<V>(table.weight(pair)));
+      }
+    });
+  });
 }
 
 PYUTILS_DEVICE void copy_chunk(Member member, uint8_t* to, const uint8_t* from, int count) {
-  walk<kPackBytes, 1>(
-      member, count, head_length<kPackBytes>(to, from), kNone,
-      [&](int64_t i, auto width) { return load<decltype(width)::kLanes>(from + i); },
-      [&](int64_t i, auto pack) { store(to + i, pack); });
+  with_access<kPackBytes>(to, from, [&](auto access) {
+    constexpr Access A = decltype(access)::value;
+    walk_batches<A, kPackBytes, 1>(member, count, to, kNone, [&](auto places) {
+      Run<uint8_t, A>{to}.write(places, Run<const uint8_t, A>{from}.read(places));
+    });
+  });
 }
 
 // dispatch_floating for device code, which cannot throw.

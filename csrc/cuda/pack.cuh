@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -15,6 +16,16 @@
 namespace pyutils::cuda {
 
 inline constexpr int kPackBytes = 16;
+
+// The elements in a pack of the widest of these types.
+template <class... T>
+inline constexpr int kLanesOf = kPackBytes / std::max({sizeof(T)...});
+
+// The number of elements before the first at which a pack can start.
+template <int Lanes, class T>
+PYUTILS_DEVICE int head_length(const T* data) {
+  return (0 - reinterpret_cast<uintptr_t>(data) / sizeof(T)) % Lanes;
+}
 
 template <int Bytes>
 using Word = std::tuple_element_t<(Bytes > 1) + (Bytes > 2) + (Bytes > 4) + (Bytes > 8),
@@ -60,12 +71,6 @@ struct Pack {
       memcpy(stored, &word, sizeof(word));
       return widen<V>(stored[lane]);
     }
-  }
-
-  template <class V>
-  PYUTILS_DEVICE void unpack(V (&values)[Lanes]) const {
-#pragma unroll
-    for (int k = 0; k < Lanes; ++k) values[k] = at<V>(k);
   }
 };
 

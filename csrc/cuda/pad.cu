@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads) pad_kernel(const PadTable<W> __grid_
   W* out = table.out + blockIdx.y * table.sequence_stride;
 
   walk_in_batches<kBatch>(
-      {static_cast<int>(threadIdx.x), kThreads}, count, kNone,
+      {static_cast<int>(threadIdx.x), kThreads}, count,
       [&](int64_t i) {
         const int64_t from = first + i - lead;
         W word = table.fill;

@@ -1,6 +1,5 @@
 // Reading 16-bit logits leaves 22 instructions for each, and expf and tanhf would take them all.
-// So the forward passes build their own from the hardware's approximations. Wider logits, and every
-// backward pass, use the library's.
+// So they get versions built from the hardware's approximations. Wider logits use the library's.
 #pragma once
 
 #include "common/logits.h"
@@ -28,8 +27,8 @@ PYUTILS_DEVICE float quick_reciprocal(float x) {
 #endif
 }
 
-// exp(x) for logits of type T. The product's rounding costs a relative 1e-7 |x| at most, far less
-// than their own did.
+// exp(x), in a forward pass over logits of type T. The product's rounding costs a relative
+// 1e-7 |x| at most, far less than their own did.
 template <class T, class V>
 PYUTILS_DEVICE V softmax_term(V x) {
   if constexpr (sizeof(T) > 2) {
@@ -41,7 +40,8 @@ PYUTILS_DEVICE V softmax_term(V x) {
 
 // The softcap of logits of type T, with its constants worked out on the host.
 template <class T>
-struct Softcap {
+class Softcap {
+ public:
   using V = Accumulator<T>;
 
   explicit Softcap(double softcap)
@@ -51,23 +51,29 @@ struct Softcap {
 
   PYUTILS_DEVICE bool is_on() const { return cap != 0; }
 
+  PYUTILS_DEVICE V operator()(V logit) const { return with_slope(logit).value; }
+
+  // Both passes must get the same bits, or a low temperature would magnify their difference.
   PYUTILS_DEVICE CappedLogit<V> with_slope(V logit) const {
-    return apply_softcap(logit, cap, inverse_cap);
+    if constexpr (sizeof(T) > 2) {
+      const auto [value, slope] = apply_softcap(logit, cap, inverse_cap);
+      return {value + 0, slope};  // rounded here, not fused with whatever comes next
+    } else {
+      const float value = quickly(logit);
+      return {value, ((cap - value) * inverse_cap) * ((cap + value) * inverse_cap)};
+    }
   }
 
+ private:
   // tanh(u) is 1 - 2 / (exp(2 u) + 1). That cancels below u = 0.38, where a minimax polynomial for
-  // tanh(u) / u takes over.
-  PYUTILS_DEVICE V operator()(V logit) const {
-    if constexpr (sizeof(T) > 2) {
-      return with_slope(logit).value;
-    } else {
-      const float exponent = logit * to_exponent;
-      const float far = std::fma(quick_reciprocal(quick_exp2(exponent) + 1), -2 * cap, cap);
-      const float square = exponent * exponent;
-      const float ratio =
-          1 + square * (-4.003643e-2f + square * (1.916927e-3f + square * -8.372873e-5f));
-      return std::fabs(exponent) < 1.1f ? logit * ratio : far;
-    }
+  // tanh(u) / u takes over. `exponent` is 2 u in base 2.
+  PYUTILS_DEVICE float quickly(float logit) const {
+    const float exponent = logit * to_exponent;
+    const float far = std::fma(quick_reciprocal(quick_exp2(exponent) + 1), -2 * cap, cap);
+    const float square = exponent * exponent;
+    const float ratio =
+        1 + square * (-4.003643e-2f + square * (1.916927e-3f + square * -8.372873e-5f));
+    return std::fabs(exponent) < 1.1f ? logit * ratio : far;
   }
 
   V cap;

@@ -28,10 +28,6 @@ template <class T, int Registers = 64>
 inline constexpr int kResidentBlocks =
     std::min(65536 / kBlockThreads / (sizeof(T) == 8 ? 128 : Registers), int{kMaxResidentBlocks});
 
-// The elements in a pack of the widest of these types.
-template <class... T>
-inline constexpr int kLanesOf = kPackBytes / std::max({sizeof(T)...});
-
 // Hides how a pointer to global memory was made. The compiler would keep its base and offset apart,
 // and add them again at every access.
 template <class T>
@@ -221,8 +217,7 @@ template <class T, Access A>
 PYUTILS_DEVICE void write_zeros(Member member, int count, const Run<T, A>& grad) {
   constexpr Access kAccess = A == Access::Single ? A : Access::Packed;
   walk_batches<kAccess, kLanesOf<T>, 1>(member, count, grad.data, kNone, [&](auto places) {
-    const Accumulator<T> zeros[decltype(places)::kCount] = {};
-    grad.write(places, zeros);
+    grad.write(places, decltype(grad.read(places)){});
   });
 }
 

@@ -158,6 +158,18 @@ def test_targets_whose_gradients_cancel_keep_their_own_terms(emulator):
     assert stats.logits.flatten().tolist() == [0, 0, 3, 0, 0, -3, 0, 0, 0]
 
 
+@pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
+def test_both_passes_cap_alike_at_a_tiny_temperature(emulator, dtype):
+    """The softmax is then one-hot, and the gradient at its peak is minus the slope."""
+    logits = random_logits(1, 64, 9, dtype=dtype).clamp(max=4)
+    logits[..., 3] = torch.linspace(5, 40, 64)
+    stats = Stats(logits, torch.zeros(1, 64, 1, dtype=torch.int64), 2.0**-20, softcap=30.0)
+    slopes = 1 - (logits[..., 3].double() / 30).tanh() ** 2
+    stats.forward(emulator)
+    stats.backward(emulator, (torch.full((64,), 2.0**-20), None), logits)
+    torch.testing.assert_close(logits[..., 3], -slopes.to(dtype))
+
+
 def test_no_rows_need_no_launch(emulator):
     stats = random_stats(random_logits(1, 0, 9))
     stats.forward(emulator)
