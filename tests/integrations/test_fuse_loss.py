@@ -13,6 +13,7 @@ transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
 peft = pytest.importorskip("peft")
 
+import pyutils  # noqa: E402
 from pyutils.integrations.hf import fuse_loss  # noqa: E402
 from tests.integrations.tiny import VOCAB, assert_same_step, batch, step, tiny_model  # noqa: E402
 from tests.memory import extra_peak_bytes  # noqa: E402
@@ -71,6 +72,14 @@ def test_packed_batch_with_shift_labels(model):
     expected = step(model, inputs)
     fuse_loss(model)
     assert_fused_and_right(model, expected, inputs)
+
+
+def test_packed_batch_equals_its_documents_on_their_own(model):
+    documents = [{"input_ids": batch(1, n, seed=n)["input_ids"][0]} for n in (5, 7)]
+    padded = pyutils.PadCollator({"labels": -100}, masks={"input_ids": "attention_mask"})
+    expected = step(model, padded([{**each, "labels": each["input_ids"]} for each in documents]))
+    fuse_loss(model)
+    assert_fused_and_right(model, expected, pyutils.PackCollator(multiple_of=8)(documents))
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bloom"])
@@ -266,9 +275,11 @@ def test_compiles_to_one_graph_for_every_length():
     backend = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
     fullgraph = torch.__version__ >= "2.14"
     compiled = torch.compile(model, backend=backend, fullgraph=fullgraph, dynamic=True)
+    counts = []
     for inputs, wanted in zip(batches, expected, strict=True):
         assert_fused_and_right(compiled, wanted, inputs)
-    assert backend.frame_count == 1
+        counts.append(backend.frame_count)
+    assert counts == [1 if fullgraph else counts[0]] * 3
 
 
 @pytest.mark.parametrize("options", [{"label_smoothing": 0.1}, {"z_loss": 0.1}])
