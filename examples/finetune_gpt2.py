@@ -1,6 +1,6 @@
-"""Fine-tunes DistilGPT2 twice, with the stock loss and collator and with pyutils', and compares.
+"""Fine-tunes DistilGPT2 under Trainer twice, with the stock parts and with pyutils', and compares.
 
-Needs transformers: pip install ".[gpt2]". The model is downloaded from the Hugging Face hub.
+Needs transformers: pip install ".[hf]". The model is downloaded from the Hugging Face hub.
 """
 
 import argparse
@@ -8,94 +8,107 @@ import multiprocessing
 import resource
 import statistics
 import sys
+import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
 from corpus import add_text_arguments, load_sentences
-from torch import Tensor
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
-from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DataCollatorForSeq2Seq,
+    PrinterCallback,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 import pyutils
+from pyutils.integrations.hf import EMACallback, fuse_loss
 
 MODEL = "distilbert/distilgpt2"
 DECAY = 0.9
 
-Batch = dict[str, Tensor]
+Sample = dict[str, list[int]]
+
+
+def our_trainer(model: Any, tokenizer: Any, arguments: Any, samples: list[Sample]) -> Trainer:
+    fuse_loss(model)
+    collator = pyutils.PadCollator.for_tokenizer(tokenizer)
+    trainer = Trainer(model, arguments, data_collator=collator, train_dataset=samples)
+    trainer.add_callback(EMACallback(trainer, DECAY))
+    return trainer
+
+
+def stock_trainer(model: Any, tokenizer: Any, arguments: Any, samples: list[Sample]) -> Trainer:
+    collator = DataCollatorForSeq2Seq(tokenizer)
+    trainer = Trainer(model, arguments, data_collator=collator, train_dataset=samples)
+    trainer.add_callback(StockAverage(model))
+    return trainer
+
+
+class StockAverage(TrainerCallback):
+    def __init__(self, model: Any) -> None:
+        self.averaged = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(DECAY))
+
+    def on_optimizer_step(self, *_: Any, model: Any, **__: Any) -> None:
+        self.averaged.update_parameters(model)
+
+
+class Report(TrainerCallback):
+    """Prints each step's loss, and keeps its duration."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.start = time.perf_counter()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if "loss" in logs:
+            print(f"  step {state.global_step:3}  loss {logs['loss']:.4f}", flush=True)
+            self.seconds.append(time.perf_counter() - self.start)
+            self.start = time.perf_counter()
 
 
 def load(name: str) -> tuple[Any, Any]:
     tokenizer = AutoTokenizer.from_pretrained(name)
-    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return AutoModelForCausalLM.from_pretrained(name), tokenizer
 
 
-def tokenize(tokenizer: Any, sentences: list[str]) -> list[dict[str, list[int]]]:
+def tokenize(tokenizer: Any, sentences: list[str]) -> list[Sample]:
     encoded = tokenizer(sentences, truncation=True, max_length=96)["input_ids"]
     return [{"input_ids": ids, "labels": ids} for ids in encoded]
 
 
-def our_collator(tokenizer: Any) -> pyutils.PadCollator:
-    padding = {"input_ids": tokenizer.pad_token_id, "labels": -100}
-    return pyutils.PadCollator(padding, masks={"input_ids": "attention_mask"})
-
-
-def our_loss(model: Any, batch: Batch) -> Tensor:
-    """Stops before the model's head, so that the logits of a whole batch never exist."""
-    hidden = model.base_model(
-        batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False
-    ).last_hidden_state
-    head = model.get_output_embeddings()
-    return pyutils.linear_cross_entropy(
-        hidden[:, :-1], head.weight, batch["labels"][:, 1:], linear_bias=head.bias
-    )
-
-
-def stock_loss(model: Any, batch: Batch) -> Tensor:
-    return model(**batch, use_cache=False).loss
-
-
-def stock_average(model: Any) -> Callable[[], None]:
-    averaged = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(DECAY))
-    return lambda: averaged.update_parameters(model)
-
-
 def finetune(sentences: list[str], options: argparse.Namespace, fast: bool) -> tuple[float, float]:
     """Return the median seconds per step and the peak memory in MiB."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
     model, tokenizer = load(options.model)
-    model.to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
-    if fast:
-        collate, loss_of = our_collator(tokenizer), our_loss
-        update_average = pyutils.EMA(model, DECAY).update
-    else:
-        collate, loss_of = DataCollatorForSeq2Seq(tokenizer), stock_loss
-        update_average = stock_average(model)
-
-    torch.manual_seed(0)
-    samples = tokenize(tokenizer, sentences)
-    draws = torch.utils.data.RandomSampler(samples, num_samples=options.steps * options.batch_size)
-    loader = DataLoader(samples, options.batch_size, sampler=draws, collate_fn=collate)
-    seconds, start = [], time.perf_counter()
-    for step, batch in enumerate(loader, 1):
-        loss = loss_of(model, {key: value.to(device) for key, value in batch.items()})
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        update_average()
-        print(f"  step {step:3}  loss {loss.item():.4f}", flush=True)
-        seconds.append(time.perf_counter() - start)
-        start = time.perf_counter()
-    return statistics.median(seconds), peak_bytes(device) / 2**20
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = TrainingArguments(
+            folder,
+            max_steps=options.steps,
+            per_device_train_batch_size=options.batch_size,
+            dataloader_pin_memory=torch.cuda.is_available(),
+            logging_steps=1,
+            save_strategy="no",
+            disable_tqdm=True,
+            report_to=[],
+        )
+        make_trainer = our_trainer if fast else stock_trainer
+        trainer = make_trainer(model, tokenizer, arguments, tokenize(tokenizer, sentences))
+        trainer.remove_callback(PrinterCallback)
+        trainer.add_callback(report := Report())
+        trainer.train()
+    return statistics.median(report.seconds), peak_bytes(arguments.device) / 2**20
 
 
-def peak_bytes(device: str) -> int:
-    if device == "cuda":
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
         return torch.cuda.max_memory_allocated()
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,42 +1,30 @@
 import os
+import re
+from argparse import Namespace
 
 import pytest
-import torch
-import torch.nn.functional as F
 from corpus import load_sentences
 
 
 @pytest.fixture
-def example():
+def script():
     try:
         import finetune_gpt2
 
-        return finetune_gpt2, *finetune_gpt2.load(finetune_gpt2.MODEL)
+        finetune_gpt2.AutoTokenizer.from_pretrained(finetune_gpt2.MODEL)
     except (ImportError, OSError) as error:
         if os.environ.get("CI"):
             raise
         pytest.skip(f"needs transformers and the Hugging Face hub: {error}")
+    return finetune_gpt2
 
 
-def gradient(loss, model):
-    return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, [*model.parameters()])])
-
-
-def test_the_loss_equals_the_stock_models(example):
-    script, model, tokenizer = example
-    samples = script.tokenize(tokenizer, load_sentences(None)[:4])
-    stock_batch = dict(script.DataCollatorForSeq2Seq(tokenizer)(samples))
-    our_batch = script.our_collator(tokenizer)(samples)
-    torch.testing.assert_close(our_batch, stock_batch, check_dtype=False)
-    assert not our_batch["attention_mask"].all()
-
-    model.eval()
-    ours, stock = script.our_loss(model, our_batch), script.stock_loss(model, stock_batch)
-    torch.testing.assert_close(ours, stock)
-
-    our_grad, stock_grad = gradient(ours, model), gradient(stock, model)
-    # The stock loss casts its logits to float32, so the exact one is written out.
-    labels = stock_batch.pop("labels")
-    logits = model.double()(**stock_batch).logits
-    exact = gradient(F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()), model)
-    assert (our_grad - exact).norm() <= (stock_grad - exact).norm()
+@pytest.mark.filterwarnings("error:fuse_loss")
+def test_both_runs_print_the_same_losses(script, capsys):
+    options = Namespace(model=script.MODEL, steps=2, batch_size=2)
+    losses = []
+    for fast in (False, True):
+        script.finetune(load_sentences(None)[:4], options, fast)
+        losses.append([float(x) for x in re.findall(r"loss (\S+)", capsys.readouterr().out)])
+    assert len(losses[0]) == 2
+    assert losses[1] == pytest.approx(losses[0], abs=2e-4)
