@@ -5,6 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import torch.distributed as dist
 
@@ -87,7 +88,7 @@ def _new_gloo_group(like: Group) -> Group:
     if ranks != sorted(ranks):
         options["sort_ranks"] = False
     try:
-        beside = dist.new_group(ranks, group_timeout(group), "gloo", **options)
+        beside: Any = dist.new_group(ranks, group_timeout(group), "gloo", **options)
         gather_objects(None, beside)  # Else one rank could close it while another still connects.
     except RuntimeError as error:
         raise RuntimeError(

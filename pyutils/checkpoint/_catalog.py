@@ -2,11 +2,10 @@
 
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from pyutils.checkpoint._manifest import Manifest, NewerFormatError
+from pyutils.checkpoint._manifest import Manifest, NewerFormatError, has_manifest
 from pyutils.checkpoint._serialization import DamagedCheckpointError
 
 Best = Literal["min", "max"]
@@ -45,21 +44,18 @@ def list_directory(directory: Path) -> Listing:
     listing = Listing([], [])
     for match in filter(None, map(_OUR_NAME.fullmatch, names)):
         name, serial, step, suffix = match.group(0, 1, 2, 3)
-        is_leftover = suffix or (name + UNFINISHED in names and not _has_manifest(directory / name))
+        is_leftover = suffix or (name + UNFINISHED in names and _is_unfinished(directory / name))
         entries = listing.leftovers if is_leftover else listing.finished
         entries.append(Entry(int(serial), int(step), name))
     listing.finished.sort(reverse=True)
     return listing
 
 
-def _has_manifest(path: Path) -> bool:
-    """Return False only if the manifest is known to be absent or not whole."""
+def _is_unfinished(path: Path) -> bool:
     try:
-        with suppress(NewerFormatError, OSError):
-            Manifest.read(path)
-    except DamagedCheckpointError:
+        return not has_manifest(path)
+    except OSError:  # Leftovers get deleted, so a read error must not make one.
         return False
-    return True
 
 
 def is_gone(path: Path) -> bool:

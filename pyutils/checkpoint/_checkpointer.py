@@ -100,15 +100,16 @@ class Checkpointer:
         with self._call("save") as ranks:
             contents: dict[str, Any] = {}
 
-            def capture() -> tuple[int, float | None, bool]:
-                label = check_int("step", step, 0), _metric(metric)
-                contents.update(_objects.capture(self._objects))
-                return *label, bool(sharded_tensors(contents["objects"]))
-
             def copy_to_host() -> None:
                 contents["objects"] = snapshot(contents["objects"], pinned=True)
 
-            steps, metrics, sharded = zip(*ranks.each(capture), strict=True)
+            def capture() -> tuple[int, float | None, bool, bool]:
+                label = check_int("step", step, 0), _metric(metric)
+                contents.update(_objects.capture(self._objects))
+                is_sharded = bool(sharded_tensors(contents["objects"]))
+                return *label, is_sharded, ranks.size > 1 and _objects.on_accelerator(self._objects)
+
+            steps, metrics, sharded, accelerated = zip(*ranks.each(capture), strict=True)
             if len(set(steps)) > 1:
                 raise ValueError(f"step must be the same on every rank, got {list(steps)}")
             self._leave_out_frozen(contents)
@@ -120,7 +121,10 @@ class Checkpointer:
                     contents["ties"] = {n: tied_names(contents["objects"][n]) for n in models}
             if ranks.rank == 0:
                 contents["best"] = self._store.policy.best
-            leave_out_shared(contents, ranks)
+            if any(accelerated):
+                # Before the copy, or the host would need room for every GPU's replica at once.
+                # On the CPU, hashing takes longer than copying, and is left to the writer.
+                leave_out_shared(contents, ranks)
 
             write = functools.partial(
                 write_checkpoint,
@@ -209,10 +213,19 @@ class Checkpointer:
         if self._group is not None:
             raise TypeError("a Checkpointer with a group cannot be pickled")
         policy = self._store.policy
-        options = {"keep": policy.keep, "keep_every": policy.keep_every, "best": policy.best}
-        options |= {"interval": self._interval, "signals": self._signals.signals}
-        state = {"_objects": self._objects, "_frozen": self._frozen, "options": options}
-        return state | {"directory": self._store.directory, "_background": bool(self._background)}
+        return {
+            "directory": self._store.directory,
+            "options": {
+                "keep": policy.keep,
+                "keep_every": policy.keep_every,
+                "best": policy.best,
+                "interval": self._interval,
+                "signals": self._signals.signals,
+            },
+            "_objects": self._objects,
+            "_frozen": self._frozen,
+            "_background": self._background is not None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "options" not in state:  # Version 0.1.0 pickled its attributes.

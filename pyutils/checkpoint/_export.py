@@ -113,9 +113,9 @@ class _Mean:
                         self._sums[name] = value.to(wide, copy=True)
             return path
         for name in sorted(self._first.keys() | weights.keys()):
-            own, first = weights.get(name), self._first.get(name)
             is_in_both = name in weights and name in self._first
-            if not is_in_both or (name in self._sums and own.shape != first.shape):
+            total = self._sums.get(name)
+            if not is_in_both or (total is not None and weights[name].shape != total.shape):
                 raise ValueError(f"{name!r} has another shape in {path}, or is not in both")
         for name, total in self._sums.items():
             total += weights[name].to(total.dtype)

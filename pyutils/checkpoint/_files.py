@@ -57,7 +57,7 @@ def restart_from_checkpoint(
     """
     path = as_path(ckp_path, "ckp_path")
     # An empty option means "do not resume", also once argparse has made a path of it.
-    if ckp_path in ("", Path("")):
+    if ckp_path in ("", Path(""), os.devnull):
         return
     if not path.exists():
         if links := [p for p in (path, *path.parents) if p.is_symlink() and not p.exists()]:

@@ -24,7 +24,8 @@ class DirectoryLock:
         self.turn = threading.RLock()
         self.in_progress: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
         # Another thread may be just about to release an earlier lock, whose descriptor this adopts.
-        _, descriptor = _descriptors.pop(key, None) or (None, _lock(directory))
+        earlier = _descriptors.pop(key, None)
+        descriptor = _lock(directory) if earlier is None else earlier[1]
         self._key, self._token = key, object()
         _descriptors[key] = self._token, descriptor
         # Not at exit, since an exit handler may still save.

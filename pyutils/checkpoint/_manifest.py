@@ -77,6 +77,15 @@ class Manifest:
                 raise DamagedCheckpointError(f"{path} does not match its checksum")
 
 
+def has_manifest(directory: Path) -> bool:
+    """Return whether the manifest was written to its end, whatever has damaged it since."""
+    try:
+        with _reading(directory / MANIFEST) as file:
+            return file.read().endswith(b"\n}")
+    except DamagedCheckpointError:
+        return False
+
+
 @contextmanager
 def create_file(path: Path, checksums: Checksums) -> Iterator[Any]:
     """Open a new file for writing. On success, sync it and add it to ``checksums``."""

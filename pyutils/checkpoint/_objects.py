@@ -51,6 +51,10 @@ def first_parameters(objects: Mapping[str, Any]) -> Iterator[Any]:
             yield next(_optimizers.parameters(item), None)
 
 
+def on_accelerator(objects: Mapping[str, Any]) -> bool:
+    return any(isinstance(p, torch.Tensor) and not p.is_cpu for p in first_parameters(objects))
+
+
 def capture(objects: Mapping[str, Any]) -> dict[str, Any]:
     """Return what a rank saves. It shares its tensors with the objects."""
     contents: dict[str, Any] = {"objects": {n: _state_of(n, x) for n, x in objects.items()}}

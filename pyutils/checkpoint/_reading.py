@@ -43,7 +43,8 @@ def read_first_sound(
     falling back would throw training away. ``note`` hears how each verification ended.
     """
     note = note or (lambda *_: None)
-    entries, problems = ranks.first(find), []
+    entries = ranks.first(find)
+    problems: list[str] = []
     while entries:
         path, manifest = directory / entries.pop(0).name, None
         try:

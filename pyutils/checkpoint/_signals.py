@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-_ALL_SIGNALS = tuple(signal.valid_signals())
+_ALL_SIGNALS: tuple[int, ...] = tuple(signal.valid_signals())
 
 
 class SignalFlag:

@@ -15,9 +15,8 @@ from pathlib import Path
 from pyutils._core.atomic import make_directories, move_file, sync_directory, try_rename
 from pyutils.checkpoint._catalog import UNFINISHED, Entry, list_directory
 from pyutils.checkpoint._lock import DirectoryLock, lock_directory
-from pyutils.checkpoint._manifest import MANIFEST, Manifest, NewerFormatError
+from pyutils.checkpoint._manifest import MANIFEST, Manifest, has_manifest
 from pyutils.checkpoint._pruning import Policy
-from pyutils.checkpoint._serialization import DamagedCheckpointError
 
 _PARTIAL, _REMOVED = ".partial", ".removed"
 _OUR_FILE = re.compile(r"manifest\.json|rank-[0-9]+\.pt|\.metadata(\.tmp)?|__[0-9]+_0\.distcp")
@@ -128,9 +127,7 @@ def _mark_unfinished(path: Path) -> None:
 
 def _unmark(path: Path) -> None:
     """Remove the marker, unless what it marks would then look like a damaged checkpoint."""
-    with suppress(DamagedCheckpointError, NewerFormatError):
-        if path.name in os.listdir(path.parent):
-            Manifest.read(path)
+    if has_manifest(path) or path.name not in os.listdir(path.parent):
         os.unlink(path.with_suffix(UNFINISHED))
 
 

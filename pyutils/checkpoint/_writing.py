@@ -79,6 +79,8 @@ def write_checkpoint(
             message = f"Step {step} is saved, but an old checkpoint remains: {error}"
             warnings.warn(message, stacklevel=1)
 
+    if "shared" not in contents:
+        leave_out_shared(contents, ranks)
     try:
         directory = store.directory / ranks.first(lambda: store.begin(step))
         written = ranks.each(write_own_file)

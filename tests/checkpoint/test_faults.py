@@ -128,9 +128,12 @@ class TestBuckets:
         assert names(tmp_path) == ["save-000002-step-2", "save-000003-step-3"]
         assert export_weights(tmp_path)["weight"].eq(3).all()
 
-    def test_damage_is_not_taken_for_an_unfinished_save(self, tmp_path, mount):
+    @pytest.mark.parametrize("marker_remains", [False, True])
+    def test_damage_is_not_taken_for_an_unfinished_save(self, tmp_path, mount, marker_remains):
         with mounted(mount):
             run = Run(tmp_path, keep=1).save(1)
+            if marker_remains:  # As after a kill just after the commit.
+                saved(tmp_path)[0].with_suffix(".unfinished").touch()
             flip_bit(saved(tmp_path)[0] / "manifest.json", 20)
             with pytest.raises(DamagedCheckpointError):
                 Run(tmp_path).restore()

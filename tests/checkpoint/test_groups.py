@@ -8,6 +8,7 @@ import time
 import warnings
 import zlib
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -51,9 +52,12 @@ def check_tensors_with_one_crc(directory):
     assert bytes(box.state.tolist()) == data
 
 
-def check_only_rank_zero_copies_what_is_shared(directory):
+def check_only_rank_zero_copies_what_gpus_share(directory):
     state = torch.ones(1 << 20)
-    with Checkpointer(directory, {"box": Box(state)}, background=True) as checkpointer:
+    with (
+        mock.patch("pyutils.checkpoint._objects.on_accelerator", return_value=True),
+        Checkpointer(directory, {"box": Box(state)}, background=True) as checkpointer,
+    ):
         copies = extra_peak_bytes(lambda: checkpointer.save(1)) / state.nbytes
     assert copies == pytest.approx(1 - get_rank(), abs=0.1)
 
@@ -264,19 +268,20 @@ def test_frozen_shards_are_checked_at_any_world_size(tmp_path):
 
 
 def save_on_own_gpu(directory, port):
-    rank = int(os.environ["RANK"])
-    dist.init_process_group("nccl", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
-    # The current GPU is still 0 on both ranks.
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("nccl", f"tcp://127.0.0.1:{port}", rank=rank, world_size=size)
+    # Nothing has called `set_device` yet.
     Checkpointer(directory, {"model": nn.Linear(64, 64, device=rank)}).save(1)
-    model = fully_shard(nn.Linear(64, 64), mesh=init_device_mesh("cuda", (2,)))
+    torch.cuda.set_device(rank)
+    model = fully_shard(nn.Linear(64, 64), mesh=init_device_mesh("cuda", (size,)))
     with Checkpointer(directory, {"model": model}, background=True) as checkpointer:
         checkpointer.save(2)
-    return checkpointer.restore(), [torch._C._cuda_hasPrimaryContext(gpu) for gpu in range(2)]
+    assert checkpointer.restore() == 2
+    return [gpu for gpu in range(size) if torch._C._cuda_hasPrimaryContext(gpu)]
 
 
 @pytest.mark.cuda
 def test_each_rank_uses_only_its_own_gpu(tmp_path):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    outcomes = run_ranks(save_on_own_gpu, tmp_path, pyutils.find_free_port(), start_group=False)
-    assert outcomes == [(2, [True, False]), (2, [False, True])]
+    size, port = min(torch.cuda.device_count(), 2), pyutils.find_free_port()
+    used = run_ranks(save_on_own_gpu, tmp_path, port, world_size=size, start_group=False)
+    assert used == [[rank] for rank in range(size)]
