@@ -5,8 +5,8 @@ namespace {
 
 // Writes gradient_at(place, coefficients, logit, weight, smoothed_weight) over one block.
 template <class T, class Walk, class Options, class GradientAt>
-PYUTILS_INLINE void write_block(const CrossEntropyBackward& args, const Options& options,
-                                const Walk& walk, GradientAt gradient_at) {
+void write_block(const CrossEntropyBackward& args, const Options& options, const Walk& walk,
+                 GradientAt gradient_at) {
   using V = typename Walk::V;
   using Scalar = typename V::Scalar;
   const auto logits = walk.operand(static_cast<const T*>(args.logits), args.strides);
@@ -36,8 +36,7 @@ PYUTILS_INLINE void write_block(const CrossEntropyBackward& args, const Options&
 }
 
 template <class T, class Walk, class Options>
-__attribute__((flatten)) void write_for_indices(const CrossEntropyBackward& args,
-                                                const Options options, const Walk walk) {
+void write_for_indices(const CrossEntropyBackward& args, const Options options, const Walk walk) {
   using V = typename Walk::V;
   const auto targets = walk.find_targets(args.target);
   write_block<T>(args, options, walk, [&](auto at, const auto& row, V logit, V, V smoothed) {
@@ -46,8 +45,8 @@ __attribute__((flatten)) void write_for_indices(const CrossEntropyBackward& args
 }
 
 template <class T, class Q, class Walk, class Options>
-__attribute__((flatten)) void write_for_probabilities(const CrossEntropyBackward& args,
-                                                      const Options options, const Walk walk) {
+void write_for_probabilities(const CrossEntropyBackward& args, const Options options,
+                             const Walk walk) {
   using V = typename Walk::V;
   const auto probabilities =
       walk.operand(static_cast<const Q*>(args.probabilities), args.probability_strides);
@@ -76,13 +75,19 @@ void cross_entropy_backward(const CrossEntropyBackward& args, int /*device*/) {
     return;
   }
   dispatch_floating(args.dtype, [&]<class T>(T) {
-    dispatch_bool(args.softcap != 0 || args.class_weight || args.skip_masked, [&](auto tested) {
-      using V = Vec<Accumulator<T>>;
-      const LogitOptions<V, decltype(tested)::value> options(args, args.class_weight,
-                                                             args.skip_masked);
+    using V = Vec<Accumulator<T>>;
+    const auto run = [&]<Uses Used>() {
+      const LogitOptions<V, Used> options(args, args.class_weight, args.skip_masked);
       walk_blocks<V>(args, rows, is_adjacent,
                      [&](auto walk, const Block&) { write_for_indices<T>(args, options, walk); });
-    });
+    };
+    if (args.softcap != 0 || args.skip_masked) {
+      run.template operator()<Uses::Any>();
+    } else if (args.class_weight) {
+      run.template operator()<Uses::Weights>();
+    } else {
+      run.template operator()<Uses::None>();
+    }
   });
 }
 

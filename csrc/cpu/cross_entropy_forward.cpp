@@ -14,7 +14,7 @@ constexpr size_t kRowSums = Mode == Smoothing::Off ? 1 : (Mode == Smoothing::On 
 // Sets the first kRowSums terms, in the order of RowSummary. `below` is the capped logit less the
 // maximum.
 template <Smoothing Mode, class V, size_t N>
-PYUTILS_INLINE void set_row_terms(std::array<V, N>& terms, V power, V logit, V below, V weight) {
+void set_row_terms(std::array<V, N>& terms, V power, V logit, V below, V weight) {
   terms[0] = power;
   if constexpr (Mode == Smoothing::On) {
     terms[1] = -(weight * below);
@@ -27,7 +27,7 @@ PYUTILS_INLINE void set_row_terms(std::array<V, N>& terms, V power, V logit, V b
 }
 
 template <Smoothing Mode, class V, size_t N>
-PYUTILS_INLINE RowSummary<V> row_summary(V max, const std::array<V, N>& sums, V segment_weight) {
+RowSummary<V> row_summary(V max, const std::array<V, N>& sums, V segment_weight) {
   if constexpr (Mode == Smoothing::Off) {
     return {max, sums[0], V(0), V(0), V(0)};
   } else if constexpr (Mode == Smoothing::On) {
@@ -42,20 +42,18 @@ template <class Scalar>
 class Call {
  public:
   explicit Call(const CrossEntropyForward& forward) : args(forward) {
-    if (!args.class_weight || args.smoothing == 0) return;
+    const auto* class_weight = static_cast<const Scalar*>(args.class_weight);
+    if (!class_weight || args.smoothing == 0) return;
     const Segments segments(args.classes);
     for (int64_t first = 0; first < args.classes; first += segments.length) {
       const int64_t end = std::min(first + segments.length, args.classes);
       double sum = 0;
 #pragma omp simd reduction(+ : sum)
-      for (int64_t c = first; c < end; ++c) sum += class_weight(c);
+      for (int64_t c = first; c < end; ++c) sum += class_weight[c];
       segment_weights_.push_back(sum);
     }
   }
 
-  Scalar class_weight(int64_t of_class) const {
-    return args.class_weight ? static_cast<const Scalar*>(args.class_weight)[of_class] : 1;
-  }
   Scalar segment_weight(const Block& block) const {
     return segment_weights_.empty() ? block.classes : segment_weights_[block.segment];
   }
@@ -78,9 +76,8 @@ class Call {
 };
 
 template <class T, Smoothing Mode, class Walk, class Options, class Scalar>
-__attribute__((flatten)) void summarize_indices(const Call<Scalar>& call, const Options options,
-                                                const Walk walk, const Block& block,
-                                                const Summaries<RowSummary, Scalar>& summaries) {
+void summarize_indices(const Call<Scalar>& call, const Options options, const Walk walk,
+                       const Block& block, const Summaries<RowSummary, Scalar>& summaries) {
   using V = Vec<Scalar>;
   using Place = typename Walk::Place;
   if (skips_row(walk, block, summaries, [&](int64_t row) { return call.counts(row); })) return;
@@ -108,9 +105,9 @@ __attribute__((flatten)) void summarize_indices(const Call<Scalar>& call, const 
 }
 
 template <class T, class Q, Smoothing Mode, class Walk, class Options, class Scalar>
-__attribute__((flatten)) void summarize_probabilities(
-    const Call<Scalar>& call, const Options options, const Walk walk, const Block& block,
-    const Summaries<ProbabilitySummary, Scalar>& summaries) {
+void summarize_probabilities(const Call<Scalar>& call, const Options options, const Walk walk,
+                             const Block& block,
+                             const Summaries<ProbabilitySummary, Scalar>& summaries) {
   using V = Vec<Scalar>;
   using Place = typename Walk::Place;
   constexpr size_t kCost = kRowSums<Mode>, kMass = kCost + 1;
@@ -150,9 +147,8 @@ struct Totals {
 
 // Stores result_of(i, count, token_weight) for each vector of the tile's rows, and adds them up.
 template <class Scalar, class ResultOf>
-PYUTILS_INLINE Totals write_tile(const CrossEntropyForward& args, RowRange tile,
-                                 const Scalar* token_weights, const Scalar* shares,
-                                 ResultOf result_of) {
+Totals write_tile(const CrossEntropyForward& args, RowRange tile, const Scalar* token_weights,
+                  const Scalar* shares, ResultOf result_of) {
   using V = Vec<Scalar>;
   Scalar* row_loss = static_cast<Scalar*>(args.row_loss) + tile.first;
   Scalar* coefficients = static_cast<Scalar*>(args.coefficients) + tile.first;
@@ -195,8 +191,10 @@ __attribute__((flatten)) Totals finish_tile(const Call<Scalar>& call, RowRange t
     target_weights[i] = 1;
     offsets[i] += target * args.strides.classes;
   }
-  for (int64_t i = 0; args.class_weight && i < tile.count; ++i) {
-    target_weights[i] = token_weights[i] == 0 ? 0 : call.class_weight(targets[i]);
+  if (const auto* class_weight = static_cast<const Scalar*>(args.class_weight)) {
+    for (int64_t i = 0; i < tile.count; ++i) {
+      target_weights[i] = token_weights[i] == 0 ? 0 : class_weight[targets[i]];
+    }
   }
   T target_logits[kTileRows];
   const T* logits = static_cast<const T*>(args.logits);
@@ -246,21 +244,21 @@ void forward_indices(const CrossEntropyForward& args) {
   using V = Vec<Scalar>;
   const Call<Scalar> call(args);
   const auto summarize = [&](RowRange rows, const auto& summaries) {
-    const auto run = [&]<Smoothing Mode, bool Tested>() {
-      const LogitOptions<V, Tested> options(args, args.class_weight);
+    const auto run = [&]<Smoothing Mode, Uses Used>() {
+      const LogitOptions<V, Used> options(args, args.class_weight);
       walk_blocks<V>(args, rows, true, [&](auto walk, const Block& block) {
         summarize_indices<T, Mode>(call, options, walk, block, summaries);
       });
     };
     const bool is_smoothed = args.smoothing != 0;
     if (is_smoothed && args.skip_masked) {
-      run.template operator()<Smoothing::SkippingMasked, true>();
+      run.template operator()<Smoothing::SkippingMasked, Uses::Any>();
     } else if (args.softcap != 0 || (is_smoothed && args.class_weight)) {
-      run.template operator()<Smoothing::On, true>();
+      run.template operator()<Smoothing::On, Uses::Any>();
     } else if (is_smoothed) {
-      run.template operator()<Smoothing::On, false>();
+      run.template operator()<Smoothing::On, Uses::None>();
     } else {
-      run.template operator()<Smoothing::Off, false>();
+      run.template operator()<Smoothing::Off, Uses::None>();
     }
   };
   reduce_rows<RowSummary, Scalar>(args, summarize, [&](RowRange tile, const auto& summaries) {

@@ -41,10 +41,9 @@ struct Block {
   int64_t first_class;
   int classes;
 
-  // The target's place in the segment, or -1.
+  // The target's place in the segment, or the place just past its end.
   int find(int64_t target) const {
-    const uint64_t place = static_cast<uint64_t>(target) - first_class;
-    return place < static_cast<uint64_t>(classes) ? static_cast<int>(place) : -1;
+    return std::min<uint64_t>(static_cast<uint64_t>(target) - first_class, classes);
   }
 };
 
@@ -53,7 +52,8 @@ void for_each_block(const Logits& args, RowRange rows, int rows_per_block, Body 
   const Segments segments(args.classes);
   const int64_t blocks = ceil_div(rows.count, rows_per_block) * segments.count;
   const int64_t grain = ceil_div(kLogitsPerThread, rows_per_block * segments.length);
-  parallel_for(blocks, grain, [&](int64_t begin, int64_t end) {
+  // Flattened, so that a kernel and all its lambdas become one loop that calls nothing.
+  parallel_for(blocks, grain, [&](int64_t begin, int64_t end) __attribute__((flatten)) {
     int64_t done = begin / segments.count * rows_per_block;
     int64_t segment = begin % segments.count;
     for (int64_t block = begin; block < end; ++block) {
@@ -100,10 +100,15 @@ void check_targets(const Args& args, int64_t count) {
   }
 }
 
-// The options that touch every logit. `Tested` ones cost a well-predicted branch for each vector,
-// which spares a kernel for each combination. Otherwise all are off, and cost nothing.
-template <class V, bool Tested = true>
+// Which options a kernel is compiled for. With Any, each costs a well-predicted branch for each
+// vector, which spares a kernel for each combination.
+enum class Uses { None, Weights, Any };
+
+// The options that touch every logit.
+template <class V, Uses Used = Uses::Any>
 class LogitOptions {
+  static constexpr bool kTests = Used == Uses::Any;
+
  public:
   using Scalar = typename V::Scalar;
 
@@ -115,25 +120,26 @@ class LogitOptions {
         is_capped_(args.softcap != 0),
         skip_masked_(skip_masked) {}
 
-  PYUTILS_INLINE CappedLogit<V> capped(V logit) const {
-    if (Tested && is_capped_) return apply_softcap(logit, V(cap_), V(inverse_cap_));
+  CappedLogit<V> capped(V logit) const {
+    if (kTests && is_capped_) return apply_softcap(logit, V(cap_), V(inverse_cap_));
     return {logit, V(1)};
   }
 
   // What a summary's terms are relative to. The softcap only ever rises, so it leaves the largest
   // logit the largest.
-  PYUTILS_INLINE V summary_max(V largest_logit) const {
+  V summary_max(V largest_logit) const {
     return maximum(capped(largest_logit).value, V(kLowest<Scalar>));
   }
 
   template <class Walk>
-  PYUTILS_INLINE V weights(const Walk& walk, typename Walk::Place at) const {
-    return Tested && class_weight_ ? walk.by_class(class_weight_, at) : V(1);
+  V weights(const Walk& walk, typename Walk::Place at) const {
+    const bool is_weighted = kTests ? class_weight_ != nullptr : Used == Uses::Weights;
+    return is_weighted ? walk.by_class(class_weight_, at) : V(1);
   }
 
   // The weights that smoothing uses.
-  PYUTILS_INLINE V unless_masked(V logit, V weights) const {
-    return Tested && skip_masked_ ? where(is_masked(logit), V(0), weights) : weights;
+  V unless_masked(V logit, V weights) const {
+    return kTests && skip_masked_ ? where(is_masked(logit), V(0), weights) : weights;
   }
 
  private:

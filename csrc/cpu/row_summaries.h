@@ -1,7 +1,6 @@
 // The shape of every forward pass: summarize each block, then finish each tile of rows.
 #pragma once
 
-#include <bit>
 #include <memory>
 
 #include "cpu/row_walks.h"
@@ -24,21 +23,27 @@ class Summaries {
   void start_at(int64_t first_row) { first_row_ = first_row; }
 
   template <class Group>
-  PYUTILS_INLINE void set(int64_t segment, Group group, const Summary<V>& summary) const {
-    const auto values = std::bit_cast<std::array<V, kFields>>(summary);
+  void set(int64_t segment, Group group, const Summary<V>& summary) const {
     group.row -= first_row_;
-    for_each_sum<kFields>([&](size_t k) { group.write(field(segment, k), values[k]); });
+    // Field by field, since a copy of the whole would pass through memory.
+    for_each_index<kFields>([&](size_t k) {
+      Register<Scalar> value;
+      std::memcpy(&value, reinterpret_cast<const char*>(&summary) + k * sizeof(V), sizeof(V));
+      group.write(field(segment, k), value);
+    });
   }
 
-  PYUTILS_INLINE Summary<V> get(int64_t segment, int64_t row, int count) const {
-    std::array<V, kFields> values;
-    for_each_sum<kFields>(
-        [&](size_t k) { values[k] = load<V>(field(segment, k) + (row - first_row_), count); });
-    return std::bit_cast<Summary<V>>(values);
+  Summary<V> get(int64_t segment, int64_t row, int count) const {
+    Summary<V> summary;
+    for_each_index<kFields>([&](size_t k) {
+      const V value = load<V>(field(segment, k) + (row - first_row_), count);
+      std::memcpy(reinterpret_cast<char*>(&summary) + k * sizeof(V), &value.lanes, sizeof(V));
+    });
+    return summary;
   }
 
   // The whole rows, a vector of them at a time.
-  PYUTILS_INLINE Summary<V> merged(int64_t row, int count) const {
+  Summary<V> merged(int64_t row, int count) const {
     Summary<V> summary = get(0, row, count);
     for (int64_t segment = 1; segment < segments.count; ++segment) {
       summary.merge(get(segment, row, count));
@@ -49,7 +54,7 @@ class Summaries {
   const Segments segments;
 
  private:
-  PYUTILS_INLINE Scalar* field(int64_t segment, size_t index) const {
+  Scalar* field(int64_t segment, size_t index) const {
     return data_.get() + (segment * kFields + index) * capacity_;
   }
 
@@ -79,8 +84,7 @@ void summarize_and_finish(const Logits& args, Summarize summarize, Finish finish
 
 // Leaves an empty summary for a block that is one row that does not count, and says if it did.
 template <class Walk, class Summaries, class Counts>
-PYUTILS_INLINE bool skips_row(const Walk& walk, const Block& block, const Summaries& summaries,
-                              Counts counts) {
+bool skips_row(const Walk& walk, const Block& block, const Summaries& summaries, Counts counts) {
   if (Walk::kRows > 1 || counts(block.first_row)) return false;
   walk.for_each_group([&](auto group) { summaries.set(block.segment, group, {}); });
   return true;

@@ -10,16 +10,17 @@
 
 #include <array>
 #include <cstring>
+#include <utility>
 
 #include "cpu/row_blocks.h"
 
 namespace pyutils::cpu::PYUTILS_ISA {
 
-// A loop over the running sums, unrolled so that they stay in registers.
+// Calls body(0) to body(N - 1). With a real loop, even an unrolled one, the arrays that it indexes
+// would not stay in registers.
 template <size_t N, class Body>
-PYUTILS_INLINE void for_each_sum(Body body) {
-#pragma GCC unroll 8
-  for (size_t k = 0; k < N; ++k) body(k);
+void for_each_index(Body body) {
+  [&]<size_t... K>(std::index_sequence<K...>) { (body(K), ...); }(std::make_index_sequence<N>{});
 }
 
 template <class Vector>
@@ -35,10 +36,10 @@ class AlongRow {
     static constexpr int index = 0;
     int64_t row;
 
-    PYUTILS_INLINE V read(const Scalar* by_row) const { return V(by_row[row]); }
-    PYUTILS_INLINE void write(Scalar* by_row, V value) const { by_row[row] = value.lanes[0]; }
+    V read(const Scalar* by_row) const { return V(by_row[row]); }
+    void write(Scalar* by_row, V value) const { by_row[row] = value.lanes[0]; }
     template <class ValueOfRow>
-    PYUTILS_INLINE V generate(ValueOfRow value_of) const {
+    V generate(ValueOfRow value_of) const {
       return V(value_of(row));
     }
   };
@@ -48,10 +49,8 @@ class AlongRow {
     int64_t first_class;  // within the segment
     int count;
 
-    PYUTILS_INLINE V classes() const {
-      return V::lane_numbers() + V(static_cast<int>(first_class));
-    }
-    PYUTILS_INLINE V where_target(int target, V yes, V no) const {
+    V classes() const { return V::lane_numbers() + V(static_cast<int>(first_class)); }
+    V where_target(int target, V yes, V no) const {
       if (__builtin_expect(first_class != (target & -V::kLanes), true)) return no;
       return where(V::lane_numbers() == V(target % V::kLanes), yes, no);
     }
@@ -63,9 +62,9 @@ class AlongRow {
     T* data;
     int64_t segment_bytes;
 
-    PYUTILS_INLINE V read(Place at) const { return load<V>(data + at.first_class, at.count); }
-    PYUTILS_INLINE void prefetch_soon(Place at) const { prefetch(data + at.first_class, 2048); }
-    PYUTILS_INLINE void prefetch_next_block(Place at) const {
+    V read(Place at) const { return load<V>(data + at.first_class, at.count); }
+    void prefetch_soon(Place at) const { prefetch(data + at.first_class, 2048); }
+    void prefetch_next_block(Place at) const {
       prefetch(data + at.first_class, std::max<int64_t>(segment_bytes, 2048));
     }
   };
@@ -73,27 +72,27 @@ class AlongRow {
   AlongRow(const Logits& args, const Block& block) : args_(args), block_(block) {}
 
   template <class T>
-  PYUTILS_INLINE Operand<T> operand(T* data, const RowStrides& strides) const {
+  Operand<T> operand(T* data, const RowStrides& strides) const {
     return {data + args_.row_offset(block_.first_row, strides) + block_.first_class,
             block_.classes * static_cast<int64_t>(sizeof(T))};
   }
 
-  PYUTILS_INLINE V by_class(const Scalar* values, Place at) const {
+  V by_class(const Scalar* values, Place at) const {
     return load<V>(values + block_.first_class + at.first_class, at.count);
   }
 
-  PYUTILS_INLINE ByGroup<int> find_targets(const int64_t* target) const {
+  ByGroup<int> find_targets(const int64_t* target) const {
     return {block_.find(target[block_.first_row])};
   }
 
   template <class Body>
-  PYUTILS_INLINE void for_each_group(Body body) const {
+  void for_each_group(Body body) const {
     body(Group{block_.first_row});
   }
 
   // Each row's largest value. NaNs are passed over.
   template <class ValueAt>
-  PYUTILS_INLINE ByGroup<V> max(ValueAt value_at) const {
+  ByGroup<V> max(ValueAt value_at) const {
     const V lowest(-kInfinity<Scalar>);
     // Four chains, to hide the instruction's latency.
     V max[4] = {lowest, lowest, lowest, lowest};
@@ -113,21 +112,21 @@ class AlongRow {
 
   // Each row's sums of the N terms that `terms_at` gives.
   template <size_t N, class TermsAt>
-  PYUTILS_INLINE ByGroup<std::array<V, N>> sum(TermsAt terms_at) const {
+  ByGroup<std::array<V, N>> sum(TermsAt terms_at) const {
     std::array<V, N> sums;
-    for_each_sum<N>([&](size_t k) { sums[k] = V(0); });
+    for_each_index<N>([&](size_t k) { sums[k] = V(0); });
     for_each_vector<V>(block_.classes, [&](int64_t i, int count) {
       const std::array<V, N> terms = terms_at(Place{i, count});
-      for_each_sum<N>([&](size_t k) { sums[k] = sums[k] + terms[k].first(count, V(0)); });
+      for_each_index<N>([&](size_t k) { sums[k] = sums[k] + terms[k].first(count, V(0)); });
     });
-    for_each_sum<N>([&](size_t k) { sums[k] = V(sums[k].sum()); });
+    for_each_index<N>([&](size_t k) { sums[k] = V(sums[k].sum()); });
     return {sums};
   }
 
   // Writes `value_at` everywhere, but zeros in the rows that `is_zero` marks.
   template <class T, class ValueAt>
-  PYUTILS_INLINE void fill(const Operand<T>& out, const ByGroup<typename V::Mask>& is_zero,
-                           ValueAt value_at) const {
+  void fill(const Operand<T>& out, const ByGroup<typename V::Mask>& is_zero,
+            ValueAt value_at) const {
     if (is_zero[0][0]) {
       std::memset(out.data, 0, out.segment_bytes);
       return;
@@ -150,9 +149,9 @@ struct LongSum {
   V settled;
   V running;
 
-  PYUTILS_INLINE void add(V term) { running = running + term; }
-  PYUTILS_INLINE V total() const { return settled + running; }
-  PYUTILS_INLINE void settle() {
+  void add(V term) { running = running + term; }
+  V total() const { return settled + running; }
+  void settle() {
     const V sum = total();
     const V rounded_off = (settled - sum) + running;
     running = where(sum - sum == V(0), rounded_off, V(0));  // an infinite sum must not turn to NaN
@@ -193,12 +192,11 @@ class AcrossRows {
     int64_t row;
     int count;
 
-    PYUTILS_INLINE V read(const Scalar* by_row) const { return load<V>(by_row + row, count); }
-    PYUTILS_INLINE void write(Scalar* by_row, V value) const { store(by_row + row, value, count); }
+    V read(const Scalar* by_row) const { return load<V>(by_row + row, count); }
+    void write(Scalar* by_row, V value) const { store(by_row + row, value, count); }
     template <class ValueOfRow>
-    PYUTILS_INLINE V generate(ValueOfRow value_of) const {
+    V generate(ValueOfRow value_of) const {
       Scalar values[V::kLanes] = {};
-#pragma omp simd
       for (int lane = 0; lane < count; ++lane) values[lane] = value_of(row + lane);
       return load<V>(values, V::kLanes);
     }
@@ -209,10 +207,8 @@ class AcrossRows {
     int of_class;  // within the segment
     int count;
 
-    PYUTILS_INLINE V classes() const { return V(of_class); }
-    PYUTILS_INLINE V where_target(V target, V yes, V no) const {
-      return where(target == classes(), yes, no);
-    }
+    V classes() const { return V(of_class); }
+    V where_target(V target, V yes, V no) const { return where(target == classes(), yes, no); }
   };
 
   template <class T>
@@ -221,46 +217,50 @@ class AcrossRows {
     int64_t class_stride;
     RowTile<V> tile;
 
-    PYUTILS_INLINE V read(Place at) const {
+    V read(Place at) const {
       const T* column = data + at.of_class * class_stride;
       const int64_t* offsets = tile.offsets + at.group * V::kLanes;
       return tile.adjacent[at.group] ? load<V>(column + *offsets, at.count)
                                      : gather<V>(column, offsets);
     }
-    PYUTILS_INLINE void prefetch_soon(Place) const {}
-    PYUTILS_INLINE void prefetch_next_block(Place) const {}
+    void prefetch_soon(Place) const {}
+    void prefetch_next_block(Place) const {}
   };
 
   AcrossRows(const Logits& args, const Block& block) : args_(args), block_(block) {}
 
   template <class T>
-  PYUTILS_INLINE Operand<T> operand(T* data, const RowStrides& strides) const {
+  Operand<T> operand(T* data, const RowStrides& strides) const {
     return {data + block_.first_class * strides.classes, strides.classes,
             RowTile<V>(args_, strides, {block_.first_row, block_.rows})};
   }
 
-  PYUTILS_INLINE V by_class(const Scalar* values, Place at) const {
+  V by_class(const Scalar* values, Place at) const {
     return V(values[block_.first_class + at.of_class]);
   }
 
-  PYUTILS_INLINE ByGroup<V> find_targets(const int64_t* target) const {
+  ByGroup<V> find_targets(const int64_t* target) const {
+    const Block block = block_;
+    target += block.first_row;
+    Scalar by_row[kRows];
+#pragma omp simd
+    for (int row = 0; row < block.rows; ++row) by_row[row] = block.find(target[row]);
     ByGroup<V> places;
-    for_each_group([&](Group group) {
-      places[group.index] = group.generate([&](int64_t row) { return block_.find(target[row]); });
+    for_each_vector<V>(block.rows, [&](int64_t row, int count) {
+      places[row / V::kLanes] = load<V>(by_row + row, count);
     });
     return places;
   }
 
   template <class Body>
-  PYUTILS_INLINE void for_each_group(Body body) const {
-    for (int done = 0; done < block_.rows; done += V::kLanes) {
-      body(Group{done / V::kLanes, block_.first_row + done,
-                 std::min(V::kLanes, block_.rows - done)});
-    }
+  void for_each_group(Body body) const {
+    for_each_vector<V>(block_.rows, [&](int done, int count) {
+      body(Group{done / V::kLanes, block_.first_row + done, count});
+    });
   }
 
   template <class ValueAt>
-  PYUTILS_INLINE ByGroup<V> max(ValueAt value_at) const {
+  ByGroup<V> max(ValueAt value_at) const {
     ByGroup<V> max;
     for_each_group([&](Group group) { max[group.index] = V(-kInfinity<Scalar>); });
     for (int c = 0; c < block_.classes; ++c) {
@@ -270,17 +270,17 @@ class AcrossRows {
   }
 
   template <size_t N, class TermsAt>
-  PYUTILS_INLINE ByGroup<std::array<V, N>> sum(TermsAt terms_at) const {
+  ByGroup<std::array<V, N>> sum(TermsAt terms_at) const {
     ByGroup<std::array<LongSum<V>, N>> sums;
     const auto for_all = [&](auto body) {
       for_each_group(
-          [&](Group group) { for_each_sum<N>([&](size_t k) { body(group.index, k); }); });
+          [&](Group group) { for_each_index<N>([&](size_t k) { body(group.index, k); }); });
     };
     for_all([&](int group, size_t k) { sums[group][k] = {V(0), V(0)}; });
     for (int c = 0; c < block_.classes; ++c) {
       for_each_place(c, [&](Place at) {
         const std::array<V, N> terms = terms_at(at);
-        for_each_sum<N>([&](size_t k) { sums[at.group][k].add(terms[k]); });
+        for_each_index<N>([&](size_t k) { sums[at.group][k].add(terms[k]); });
       });
       if (c % 16 == 15) for_all([&](int group, size_t k) { sums[group][k].settle(); });
     }
@@ -290,8 +290,8 @@ class AcrossRows {
   }
 
   template <class T, class ValueAt>
-  PYUTILS_INLINE void fill(const Operand<T>& out, const ByGroup<typename V::Mask>& is_zero,
-                           ValueAt value_at) const {
+  void fill(const Operand<T>& out, const ByGroup<typename V::Mask>& is_zero,
+            ValueAt value_at) const {
     for (int c = 0; c < block_.classes; ++c) {
       T* column = out.data + c * out.class_stride;
       for_each_place(c, [&](Place at) {
@@ -308,7 +308,7 @@ class AcrossRows {
 
  private:
   template <class Body>
-  PYUTILS_INLINE void for_each_place(int of_class, Body body) const {
+  void for_each_place(int of_class, Body body) const {
     for_each_vector<V>(block_.rows, [&](uint64_t row, int count) {
       body(Place{static_cast<int64_t>(row / V::kLanes), of_class, count});
     });

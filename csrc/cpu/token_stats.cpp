@@ -19,10 +19,9 @@ bool counts(const TokenStatsInput& args, int64_t row) {
 }
 
 template <class T, class Walk, class Scalar>
-__attribute__((flatten)) void summarize(const TokenStatsForward& args,
-                                        const LogitOptions<Vec<Scalar>> options, const Walk walk,
-                                        const Block& block,
-                                        const Summaries<SegmentSummary, Scalar>& summaries) {
+void summarize(const TokenStatsForward& args, const LogitOptions<Vec<Scalar>> options,
+               const Walk walk, const Block& block,
+               const Summaries<SegmentSummary, Scalar>& summaries) {
   using V = Vec<Scalar>;
   using Place = typename Walk::Place;
   if (skips_row(walk, block, summaries, [&](int64_t row) { return counts(args, row); })) return;
@@ -114,7 +113,7 @@ __attribute__((flatten)) void finish_tile(const TokenStatsForward& args, RowRang
 }
 
 template <class V, class Group>
-PYUTILS_INLINE StatsCoefficients<V> read_coefficients(const TokenStatsBackward& args, Group group) {
+StatsCoefficients<V> read_coefficients(const TokenStatsBackward& args, Group group) {
   using Scalar = typename V::Scalar;
   const auto* saved = static_cast<const Scalar*>(args.saved);
   const auto* grad_log_prob = static_cast<const Scalar*>(args.grad_log_prob);
@@ -134,8 +133,7 @@ PYUTILS_INLINE StatsCoefficients<V> read_coefficients(const TokenStatsBackward& 
 }
 
 template <class T, class Walk, class V>
-__attribute__((flatten)) void write_block(const TokenStatsBackward& args,
-                                          const LogitOptions<V> options, const Walk walk) {
+void write_block(const TokenStatsBackward& args, const LogitOptions<V> options, const Walk walk) {
   const auto logits = walk.operand(static_cast<const T*>(args.logits), args.strides);
   const auto grad = walk.operand(static_cast<T*>(args.grad_logits), args.grad_strides);
   typename Walk::template ByGroup<StatsCoefficients<V>> coefficients;

@@ -78,7 +78,15 @@ struct Vec {
     return mask ? yes.lanes : no.lanes;
   }
   // Gives `b` if either is NaN.
-  friend PYUTILS_INLINE Vec maximum(Vec a, Vec b) { return a.lanes > b.lanes ? a.lanes : b.lanes; }
+  friend PYUTILS_INLINE Vec maximum(Vec a, Vec b) {
+    // GCC takes two instructions over the generic form when `a` is a constant.
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4) return _mm512_maskz_max_ps(0xffff, a.lanes, b.lanes);
+#elif defined(__AVX2__)
+    if constexpr (sizeof(T) == 4) return _mm256_max_ps(a.lanes, b.lanes);
+#endif
+    return a.lanes > b.lanes ? a.lanes : b.lanes;
+  }
 
   // The first `count` lanes of this, then those of `rest`.
   PYUTILS_INLINE Vec first(int count, Vec rest) const {
@@ -106,9 +114,10 @@ struct Vec {
 };
 
 // Calls body(index, count) for each vector of `size` elements. The count of all but the last is
-// a constant, so the code for partial vectors drops out of the main loop.
+// a constant, so the code for partial vectors drops out of the main loop. Call it from a flattened
+// function. It is not always_inline, since GCC stops flattening at such a function.
 template <class V, class Body>
-PYUTILS_INLINE void for_each_vector(int64_t size, Body body) {
+void for_each_vector(int64_t size, Body body) {
   int64_t index = 0;
   for (; index + V::kLanes <= size; index += V::kLanes) body(index, V::kLanes);
   if (index < size) body(index, static_cast<int>(size - index));
