@@ -1,4 +1,4 @@
-"""Forward and backward, with a label smoothing of 0.1."""
+"""Forward and backward, with a label smoothing of 0.1 unless the workload says otherwise."""
 
 import os
 from collections.abc import Callable
@@ -10,16 +10,17 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor
 
 from benchmarks.harness import Contender, Job, compare
-from pyutils import LabelSmoothingCrossEntropy, linear_cross_entropy
+from pyutils import LabelSmoothingCrossEntropy, cross_entropy, token_stats
 
 SMOOTHING = 0.1
 TORCH_HAS_HUGE_PAGES = os.environ.get("THP_MEM_ALLOC_ENABLE") == "1"
-LARGE = (3.5, None, None) if TORCH_HAS_HUGE_PAGES else (8, 2.3, 1 / 2)
+LARGE = (3.5, None, None) if TORCH_HAS_HUGE_PAGES else (8, 2.3, 0.7)
 # (rows, classes): the float32 targets over eager, compiled and the floor.
 TARGETS = {
     (128, 10): (1.3, None, None),
     (256, 1000): (2.2, None, None),
     (4096, 1000): (3.5, 2.5, None),
+    (4000, 1003): (3.5, None, None),
     (2048, 32000): LARGE,
     (2048, 50257): LARGE,
     (1024, 128256): LARGE,
@@ -93,12 +94,12 @@ def run_loss(benchmark: BenchmarkFixture, rows: int, classes: int, dtype: torch.
     compare(benchmark, "Loss", workload, contenders, rounds=rounds, memory_on="cpu")
 
 
-@pytest.mark.parametrize("shape", list(TARGETS)[:3], ids=str)
+@pytest.mark.parametrize("shape", list(TARGETS)[:4], ids=str)
 def test_small(benchmark: BenchmarkFixture, shape: tuple[int, int]) -> None:
     run_loss(benchmark, *shape, torch.float32)
 
 
-@pytest.mark.parametrize("shape", list(TARGETS)[3:], ids=str)
+@pytest.mark.parametrize("shape", list(TARGETS)[4:], ids=str)
 def test_large(benchmark: BenchmarkFixture, shape: tuple[int, int]) -> None:
     run_loss(benchmark, *shape, torch.float32)
 
@@ -108,37 +109,96 @@ def test_bfloat16(benchmark: BenchmarkFixture, shape: tuple[int, int]) -> None:
     run_loss(benchmark, *shape, torch.bfloat16)
 
 
-def test_linear(benchmark: BenchmarkFixture) -> None:
-    tokens, width, classes = 4096, 256, 32000
-    hidden = torch.randn(tokens, width, requires_grad=True)
-    weight = (torch.randn(classes, width) / width**0.5).requires_grad_()
-    target = torch.randint(classes, (tokens,))
+@pytest.mark.parametrize("shape", [(32, 10), (128, 100)], ids=str)
+@pytest.mark.parametrize("backward", [True, False])
+def test_unsmoothed(benchmark: BenchmarkFixture, shape: tuple[int, int], backward: bool) -> None:
+    logits = torch.randn(shape, requires_grad=backward)
+    target = torch.randint(shape[1], shape[:1])
+    expected = in_float32(F.cross_entropy, [logits], target)
 
-    def eager(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-        return torch_loss(F.linear(hidden, weight), target)
-
-    expected = in_float32(eager, [hidden, weight], target)
-
-    def smoothed(function: Callable[..., Tensor]) -> Job:
-        loss_of = lambda *tensors: function(*tensors, label_smoothing=SMOOTHING)  # noqa: E731
-        return checked_step(loss_of, [hidden, weight], target, expected)
-
-    x, w = hidden.detach(), weight.detach()
-    logits, grad_x, grad_w = torch.zeros(tokens, classes), torch.zeros_like(x), torch.zeros_like(w)
-
-    def products() -> None:
-        torch.mm(x, w.T, out=logits)
-        torch.mm(logits, w, out=grad_x)
-        torch.mm(logits.T, x, out=grad_w)
+    def job(loss_of: Callable[..., Tensor]) -> Job:
+        if backward:
+            return checked_step(loss_of, [logits], target, expected)
+        torch.testing.assert_close(loss_of(logits, target), expected[0])
+        return lambda: loss_of(logits, target)
 
     contenders = [
-        Contender("peer", "eager", checked_step(eager, [hidden, weight], target, expected), 1.5),
-        Contender("pyutils", "linear_cross_entropy", smoothed(linear_cross_entropy)),
-        Contender("floor", "three matrix products", products, 1 / 1.15),
+        Contender("peer", "eager", job(F.cross_entropy), 0.9 if backward else 0.6),
+        Contender("pyutils", "cross_entropy", job(cross_entropy)),
     ]
-    if hasattr(F, "linear_cross_entropy"):
-        contenders.append(
-            Contender("peer", "F.linear_cross_entropy", smoothed(F.linear_cross_entropy))
-        )
-    workload = f"{tokens} x {width} x {classes}"
-    compare(benchmark, "Linear + loss", workload, contenders, rounds=5, memory_on="cpu")
+    workload = f"{shape[0]} x {shape[1]}, no smoothing" + ("" if backward else ", forward only")
+    compare(benchmark, "Loss", workload, contenders, rounds=45)
+
+
+@pytest.mark.parametrize(
+    ("rows", "classes", "over_eager", "over_compiled"),
+    [(256, 1000, 1.5, None), (1024, 21843, None, 2)],
+)
+def test_probabilities(
+    benchmark: BenchmarkFixture,
+    rows: int,
+    classes: int,
+    over_eager: float | None,
+    over_compiled: float | None,
+) -> None:
+    """Mixup's targets hold the smoothing already."""
+    timm_loss = pytest.importorskip("timm.loss").SoftTargetCrossEntropy()
+    logits = torch.randn(rows, classes, requires_grad=True)
+    target = torch.randn(rows, classes).softmax(1)
+    expected = in_float32(F.cross_entropy, [logits], target)
+    torch.compiler.reset()
+    compiled_loss = torch.compile(lambda x, q: F.cross_entropy(x, q), dynamic=False)
+    eager, compiled, timm, ours = (
+        checked_step(loss_of, [logits], target, expected)
+        for loss_of in (F.cross_entropy, compiled_loss, timm_loss, cross_entropy)
+    )
+    data, out = logits.detach(), torch.zeros_like(logits)
+
+    def floor() -> None:
+        data.sum(), target.sum(), torch.sub(data, target, out=out)
+
+    contenders = [
+        Contender("peer", "eager", eager, over_eager),
+        Contender("peer", "compiled", compiled, over_compiled),
+        Contender("peer", "timm's SoftTargetCrossEntropy", timm),
+        Contender("pyutils", "cross_entropy", ours),
+        Contender("floor", "two sums and sub", floor),
+    ]
+    workload = f"{rows} x {classes}, probability targets"
+    compare(benchmark, "Loss", workload, contenders, memory_on="cpu")
+
+
+def test_token_stats(benchmark: BenchmarkFixture) -> None:
+    rows, classes = 1024, 32000
+    logits = torch.randn(rows, classes, requires_grad=True)
+    target = torch.randint(classes, (rows,))
+
+    def plain_stats(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        log_probs = logits.log_softmax(-1)
+        log_prob = log_probs.gather(-1, target.unsqueeze(-1)).squeeze(-1)
+        return log_prob, -(log_probs.exp() * log_probs).sum(-1), logits.argmax(-1)
+
+    def with_bonus(stats_of: Callable[..., tuple[Tensor, ...]]) -> Callable[..., Tensor]:
+        def loss_of(logits: Tensor, target: Tensor) -> Tensor:
+            log_prob, entropy, _ = stats_of(logits, target)
+            return -(log_prob + 0.1 * entropy).mean()
+
+        return loss_of
+
+    assert torch.equal(token_stats(logits, target).prediction, logits.argmax(-1))
+    expected = in_float32(with_bonus(plain_stats), [logits], target)
+    torch.compiler.reset()
+    eager, compiled, ours = (
+        checked_step(with_bonus(stats_of), [logits], target, expected)
+        for stats_of in (plain_stats, torch.compile(plain_stats, dynamic=False), token_stats)
+    )
+    loss_alone = in_float32(F.cross_entropy, [logits], target)
+    floor = checked_step(cross_entropy, [logits], target, loss_alone)
+    contenders = [
+        Contender("peer", "eager", eager),
+        Contender("peer", "compiled", compiled, 4),
+        Contender("pyutils", "token_stats", ours),
+        Contender("floor", "pyutils.cross_entropy", floor, 1 / 1.6),
+    ]
+    workload = f"{rows} x {classes}, log-probabilities, entropy and argmax"
+    compare(benchmark, "Loss", workload, contenders, rounds=9, memory_on="cpu")
