@@ -17,7 +17,8 @@ inline constexpr int64_t kLogitsPerThread = 16384;
 // Rows are cut into segments that stay in the L1 cache between finding their maximum and
 // summing, so memory is read once. The cuts depend on the shape alone, and so do the results.
 struct Segments {
-  static constexpr int64_t kMostClasses = 4096;
+  // Shorter for the narrowest vectors, whose lanes would each add up too many terms to be accurate.
+  static constexpr int64_t kMostClasses = kVectorBytes > 16 ? 4096 : 1024;
 
   explicit Segments(int64_t classes)
       : count(ceil_div(classes, kMostClasses)),

@@ -12,13 +12,13 @@ from pyutils._core.layout import check_strided
 from pyutils._core.torch_compat import constant_when_compiled
 from pyutils.ops import cross_entropy_plain as plain
 from pyutils.ops.cross_entropy_plain import Options, Weights
+from pyutils.ops.logits import accumulator
 from pyutils.ops.token_stats_plain import StatsOptions
 
 _REDUCTIONS = ("none", "mean", "sum")  # in the order of their codes
 _FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.uint8)
-_FLOAT32 = torch.finfo(torch.float32)
-_FLOAT32_TINY, _FLOAT32_MAX = _FLOAT32.tiny, _FLOAT32.max
+_FLOAT32_TINY, _FLOAT32_MAX = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
 class TokenStats(NamedTuple):
@@ -131,7 +131,7 @@ def check_stats_target(target: Tensor, rows: torch.Size) -> Tensor:
 
 def as_probabilities(target: Tensor, input: Tensor) -> Tensor:
     """The kernels read probabilities in the dtype of the logits or in that of their sums."""
-    return target if target.dtype == input.dtype else target.to(plain.accumulator(input.dtype))
+    return target if target.dtype == input.dtype else target.to(accumulator(input.dtype))
 
 
 def warn_if_ignoring_a_class(ignore_index: int, input: Tensor, class_dim: int) -> None:
@@ -165,7 +165,7 @@ def check_weights(
     check_classes(classes)
     if weight is None and token_weight is None and normalizer is None:
         return Weights(None, None, None)
-    dtype = plain.accumulator(input.dtype)
+    dtype = accumulator(input.dtype)
 
     def convert(name: str, value: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
         if value is None:

@@ -9,9 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyutils.ops.logits import accumulator as accumulator
-from pyutils.ops.logits import apply_softcap
-from pyutils.ops.logits import check_targets as check_targets
+from pyutils.ops.logits import accumulator, apply_softcap
 
 # The values are torch's. They travel as integers, since the stable ABI leaks string arguments.
 NONE, MEAN, SUM = 0, 1, 2

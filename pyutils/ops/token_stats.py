@@ -104,9 +104,17 @@ def _forward_plain(logits: Tensor, target: Tensor, *options: Any) -> tuple[Tenso
     return tuple(result.contiguous() for result in results)
 
 
-def _backward_plain(*arguments: Any) -> None:
-    *tensors, ignore_index, temperature, softcap = arguments
-    plain.backward_(*tensors, StatsOptions(ignore_index, temperature, softcap))  # type: ignore[call-arg]
+def _backward_plain(
+    grad_logits: Tensor,
+    logits: Tensor | None,
+    grad_log_prob: Tensor | None,
+    grad_entropy: Tensor | None,
+    target: Tensor,
+    saved: Tensor,
+    *options: Any,
+) -> None:
+    grads = (grad_log_prob, grad_entropy)
+    plain.backward_(grad_logits, logits, *grads, target, saved, StatsOptions(*options))
 
 
 def _fake(logits: Tensor, target: Tensor, *options: Any) -> _Results:

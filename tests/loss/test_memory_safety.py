@@ -5,6 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from pyutils import cross_entropy, token_stats
+from pyutils.ops import token_stats as stats
+from pyutils.ops.token_stats_plain import StatsOptions
 from tests.loss.reference import DTYPES, loss_and_grads, stats_and_grads
 from tests.memory import heap_bytes
 from tests.ranks import run_ranks
@@ -35,14 +37,15 @@ def test_no_access_beyond_a_tensor(native_backend, dtype, side):
 
 
 def heap_growth_over_many_calls():
-    logits, target = torch.randn(4, 9, requires_grad=True), torch.arange(4)
-    probabilities = torch.rand(4, 9)
+    logits, probabilities, grad = torch.rand(3, 4, 9)
+    target, options = torch.arange(8).view(4, 2), StatsOptions(-100, 1.0, 0.0)
+    learned = logits.clone().requires_grad_()
     readings = []
     for calls in (2_000, 100_000):
         for _ in range(calls):
-            log_prob, entropy, _ = token_stats(logits, target)
-            loss = cross_entropy(logits, probabilities, reduction="none")
-            torch.autograd.backward([log_prob, entropy, loss], [entropy.detach()] * 3)
+            log_prob, entropy, _, saved = stats.forward(logits, target, options)
+            stats.backward_(grad, logits, log_prob, entropy, target, saved, options)
+            cross_entropy(learned, probabilities).backward()
         readings.append(heap_bytes())
     return readings[1] - readings[0]
 
