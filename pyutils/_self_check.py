@@ -110,8 +110,7 @@ def run() -> int:
     print(f"backend: {native.backend}, on {torch.get_num_threads()} threads")
     if native.cpu_problem is None:
         print(f"CPU library: loaded, built with torch {native.build_record.get('torch')}")
-        supported = ", ".join(native._C.supported_cpu_isas())
-        print(f"instruction set: {native._C.cpu_isa()} (supported: {supported})")
+        print("instruction set:", native.describe_cpu_isa())
         print("shortcuts:", describe_shortcuts())
     else:
         print(f"CPU library: not loaded: {native.cpu_problem}")

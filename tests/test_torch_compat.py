@@ -56,6 +56,13 @@ def test_private_torch_names_stay_in_one_file():
     assert users == {"torch_compat.py"}
 
 
+def test_only_ops_use_the_binary():
+    users = (
+        p for p in PACKAGE.rglob("*.py") if re.search(r"(native|pyutils)\._C\b", p.read_text())
+    )
+    assert {path.parent.name for path in users} == {"ops"}
+
+
 @pytest.mark.parametrize(
     "make",
     [

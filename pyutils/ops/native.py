@@ -108,6 +108,10 @@ _verdicts: dict[torch.device, bool] = {}
 _reported: set[str] = set()
 
 
+def describe_cpu_isa() -> str:
+    return f"{_C.cpu_isa()} (supported: {', '.join(_C.supported_cpu_isas())})"
+
+
 def device_problem(device: torch.device) -> str | None:
     """Say why the compiled kernels cannot run on a CPU or CUDA device, if they cannot."""
     if device.type == "cpu":
