@@ -1,6 +1,7 @@
-"""Builds, tests, sanitizes and benchmarks the CUDA kernels, and writes what came of it.
+"""Builds, tests, sanitizes and times the CUDA kernels, and leaves one report and one archive.
 
-It uses the Python that runs it and what is installed there, and fetches nothing.
+It uses the Python that runs it and what is installed there, and fetches nothing. Name steps to run
+only those: the report keeps the results of the others until the next build.
 """
 
 import argparse
@@ -11,10 +12,11 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from find_cuda import USUAL_TOOLKIT
@@ -24,135 +26,173 @@ sys.path.insert(0, str(ROOT))
 
 from benchmarks.table import results_table, targets_table  # noqa: E402
 
-SANITIZER_TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
-# Apart, so that running out of time in the second, which compiles, does not lose the first.
-BENCHMARKS = {"benchmarks": "not loss_bandwidth", "loss-benchmarks": "loss_bandwidth"}
-# The share of the time allowed by which the tests and sanitizers must end.
-CHECKS_SHARE = 0.62
+REPORT, ARCHIVE = "gpu-report.md", "gpu-logs.tar.gz"
+PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short"]
 LOADS = "from pyutils.ops import native; raise SystemExit(native.cuda_problem)"
-PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider"]
+SECONDS_TO_STOP = 20
 
 
-@dataclass(frozen=True)
-class Outcome:
-    step: str
-    verdict: str
-    seconds: float = 0.0
+class Step(NamedTuple):
+    command: list[str]
+    variables: dict[str, str] = {}  # noqa: RUF012
 
 
-class Check:
-    def __init__(self, folder: Path, seconds: float, rehearsal: bool) -> None:
-        self.folder, self.seconds, self.rehearsal = folder, seconds, rehearsal
-        self.device = "cpu" if rehearsal else "cuda"
-        self.start = time.monotonic()
-        self.outcomes: list[Outcome] = []
+def list_steps(records: Path, rehearsal: bool) -> dict[str, Step]:
+    """The most informative come first."""
+    device = "cpu" if rehearsal else "cuda"
+    major, minor = (9, 0) if rehearsal else torch.cuda.get_device_capability()
+    workers = min(8, (os.cpu_count() or 1) // 2) if importlib.util.find_spec("xdist") else 0
+    parallel = ["-n", str(workers), "--dist", "loadgroup"] if workers > 1 else []
+    bare = ["--without-optional-packages"] if rehearsal else []
 
-    def run(self, step: str, command: list[str], share: float = 1, **variables: str) -> bool:
-        """Run a command until ``share`` of the time allowed has gone, and record how it ended."""
-        start, log = time.monotonic(), self.folder / f"{step}.log"
-        with log.open("w") as output:
+    def tests(*arguments: str) -> Step:
+        selection = ["--rehearse-cuda"] if rehearsal else ["--device", "cuda"]
+        return Step([*PYTEST, "-v", "--no-skips", *selection, *bare, *arguments])
+
+    def timing(subject: str) -> Step:
+        record = f"--benchmark-json={records / f'time-{subject}.benchmarks'}"
+        command = [*PYTEST, "-v", f"benchmarks/gpu/{subject}.py", record]
+        return Step(command, {"PYUTILS_REHEARSAL": str(int(rehearsal))})
+
+    def sanitizer(tool: str) -> Step:
+        folders = os.pathsep.join([*os.get_exec_path(), str(USUAL_TOOLKIT / "bin")])
+        program = shutil.which("compute-sanitizer", path=folders) or "compute-sanitizer"
+        # torch makes some calls to CUDA just to see whether they fail.
+        prefix = [program, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+        jobs = [sys.executable, "-m", "tests.cuda.jobs", device]
+        # Within one of torch's cached blocks, an overrun would go unseen.
+        return Step(jobs if rehearsal else prefix + jobs, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+
+    kernels = ["tests/cuda", "tests/loss", "tests/ema", "tests/collate"]
+    return {
+        "build": Step(
+            [sys.executable, "setup.py", "-q", "build_ext", "--inplace"],
+            {"PYUTILS_CUDA": "on", "TORCH_CUDA_ARCH_LIST": f"{major}.{minor}"},
+        ),
+        "load": Step([sys.executable, "-c", LOADS]),
+        "self-check": Step([sys.executable, "-m", "pyutils"]),
+        "test-launches": tests(*parallel, "tests/cuda"),
+        "memcheck": sanitizer("memcheck"),
+        "time-loss": timing("loss"),
+        "time-ema": timing("ema"),
+        "test-loss": tests(*parallel, "tests/loss"),
+        "test-ema-and-padding": tests(*parallel, "tests/ema", "tests/collate"),
+        "time-linear": timing("linear"),
+        "time-token_stats": timing("token_stats"),
+        "time-padding": timing("padding"),
+        "test-the-rest": tests(*parallel, "tests", *(f"--ignore={path}" for path in kernels)),
+        "racecheck": sanitizer("racecheck"),
+        "initcheck": sanitizer("initcheck"),
+        "synccheck": sanitizer("synccheck"),
+        "test-huge": tests(
+            "tests", "-m", "huge", "--collect-only" if rehearsal else "-x", "--huge"
+        ),
+    }
+
+
+def run(step: Step, log: Path, seconds: float) -> str:
+    """Run a step for at most so long, and return its verdict."""
+    with log.open("w") as output:
+        try:
             child = subprocess.Popen(
-                command,
+                step.command,
                 cwd=ROOT,
-                env=os.environ | variables,
+                env=os.environ | {"PYUTILS_BACKEND": "native"} | step.variables,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-        try:
-            status = child.wait(max(self.start + share * self.seconds - start, 0))
-            verdict = "passed" if status == 0 else "FAILED"
-        except subprocess.TimeoutExpired:
-            verdict = "OUT OF TIME"
-        finally:
-            if child.poll() is None:
-                os.killpg(child.pid, signal.SIGKILL)
-                child.wait()
-        self.outcomes.append(Outcome(step, verdict, time.monotonic() - start))
-        ending = [] if verdict == "passed" else log.read_text(errors="replace").splitlines()[-25:]
-        print("\n    ".join([f"{step}: {verdict}", *ending]), flush=True)
-        return verdict == "passed"
+        except OSError as error:
+            print(error, file=output)
+            return "NOT STARTED"
+    try:
+        return "passed" if child.wait(seconds) == 0 else "FAILED"
+    except subprocess.TimeoutExpired:
+        # An interrupted pytest still writes what it has measured.
+        os.killpg(child.pid, signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(SECONDS_TO_STOP)
+        return "OUT OF TIME"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
 
-    def build(self) -> bool:
-        major, minor = (9, 0) if self.rehearsal else torch.cuda.get_device_capability()
-        command = [sys.executable, "setup.py", "-q", "build_ext", "--inplace"]
-        variables = {"PYUTILS_CUDA": "on", "TORCH_CUDA_ARCH_LIST": f"{major}.{minor}"}
-        built = self.run("build", command, **variables)
-        return built and self.run("load", [sys.executable, "-c", LOADS])
 
-    def test(self) -> None:
-        command = [*PYTEST, "--device", self.device, "--no-skips", "-v", "--tb=short"]
-        command += ["tests/cuda/test_on_device.py"] if self.rehearsal else ["tests", "--huge"]
-        if importlib.util.find_spec("xdist"):
-            workers = min(8, max((os.cpu_count() or 1) // 2, 1))
-            command += ["-n", str(workers), "--dist", "loadgroup"]
-        self.run("tests", command, CHECKS_SHARE)
+def last_lines(log: Path) -> str:
+    """Indented, so that Markdown shows them as they are."""
+    return "\n".join(f"    {line}" for line in log.read_text(errors="replace").splitlines()[-40:])
 
-    def sanitize(self, tool: str) -> None:
-        command = [sys.executable, "-m", "tests.cuda.jobs", self.device]
-        if not self.rehearsal:
-            folders = os.pathsep.join([*os.get_exec_path(), str(USUAL_TOOLKIT / "bin")])
-            sanitizer = shutil.which("compute-sanitizer", path=folders)
-            if sanitizer is None:
-                self.outcomes.append(Outcome(tool, "NO compute-sanitizer"))
-                return
-            # torch makes some calls to CUDA just to see whether they fail.
-            options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-            command = [sanitizer, *options, *command]
-        # Within one of torch's cached blocks, an overrun would go unseen.
-        step = "jobs-without-sanitizer" if self.rehearsal else tool
-        self.run(step, command, CHECKS_SHARE, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
-    def benchmark(self, step: str) -> list[dict[str, object]]:
-        record = self.folder / f"{step}.json"
-        record.unlink(missing_ok=True)
-        command = [*PYTEST, "benchmarks/gpu.py", "-k", BENCHMARKS[step], "--tb=short"]
-        rehearsal = str(int(self.rehearsal))
-        self.run(step, [*command, f"--benchmark-json={record}"], PYUTILS_REHEARSAL=rehearsal)
-        if not record.exists() or record.stat().st_size == 0:
-            return []
-        entries = (entry["extra_info"] for entry in json.loads(record.read_text())["benchmarks"])
-        return [entry for entry in entries if "contenders" in entry]
-
-    def everything(self) -> list[dict[str, object]]:
-        if not self.build():
-            return []
-        with ThreadPoolExecutor(1 + len(SANITIZER_TOOLS)) as pool:
-            tools = SANITIZER_TOOLS[:1] if self.rehearsal else SANITIZER_TOOLS
-            for future in [pool.submit(self.test), *(pool.submit(self.sanitize, t) for t in tools)]:
-                future.result()
-        return [result for step in BENCHMARKS for result in self.benchmark(step)]
-
-    def report(self, results: list[dict[str, object]]) -> str:
-        where = (
-            "Rehearsal on the CPU. No kernel ran on a GPU, and the figures mean nothing."
-            if self.rehearsal
-            else torch.cuda.get_device_name()
-        )
-        versions = f"torch {torch.__version__}, Python {sys.version.split()[0]}"
-        steps = ["| Step | Outcome | Seconds |", "| --- | --- | --- |"]
-        steps += [f"| {o.step} | {o.verdict} | {o.seconds:.0f} |" for o in self.outcomes]
-        tables = [results_table(results), targets_table(results)] if results else []
-        return "\n\n".join(["# GPU check", where, versions, "\n".join(steps), *tables]) + "\n"
+def write_report(records: Path, names: list[str], machine: str, output: Path) -> None:
+    rows, endings, results = ["| Step | Outcome | Seconds |", "| --- | --- | --- |"], [], []
+    for name in names:
+        outcome, timings = records / f"{name}.json", records / f"{name}.benchmarks"
+        verdict, seconds = json.loads(outcome.read_text()) if outcome.exists() else ("not run", "")
+        rows.append(f"| {name} | {verdict} | {seconds} |")
+        if outcome.exists() and (verdict != "passed" or name == "self-check"):
+            endings += [f"## {name}", last_lines(records / f"{name}.log")]
+        # A step that crashed leaves this file empty or cut short.
+        with suppress(FileNotFoundError, json.JSONDecodeError):
+            entries = json.loads(timings.read_text())["benchmarks"]
+            results += [e["extra_info"] for e in entries if "contenders" in e["extra_info"]]
+    tables = ["## Speed", results_table(results), targets_table(results)] if results else []
+    versions = f"torch {torch.__version__}, Python {sys.version.split()[0]}"
+    parts = ["# GPU check", machine, versions, "\n".join(rows), *tables, *endings]
+    (output / REPORT).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    with tarfile.open(output / ARCHIVE, "w:gz") as archive:
+        archive.add(records, "gpu-logs")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("steps", nargs="*", metavar="STEP", help="default: all of them")
+    parser.add_argument("--list", action="store_true", help="print the steps' names")
     parser.add_argument("--rehearse", action="store_true", help="build, then run on the CPU")
     parser.add_argument("--output", type=Path, default=ROOT / "build/gpu-check", metavar="FOLDER")
-    parser.add_argument(
-        "--seconds", type=float, default=465, help="stop what has not ended by then"
-    )
+    parser.add_argument("--seconds", type=float, default=540, help="the limit for each step")
     options = parser.parse_args()
-    if not (options.rehearse or torch.cuda.is_available()):
+    rehearsal = options.rehearse or options.list
+    if not (rehearsal or torch.cuda.is_available()):
         parser.error(f"torch {torch.__version__} sees no GPU; --rehearse needs none")
+    records = ROOT / "build" / ("gpu-rehearsal-steps" if rehearsal else "gpu-check-steps")
+    steps = list_steps(records, rehearsal)
+    if options.list:
+        print(*steps, sep="\n")
+        return 0
+    if unknown := [name for name in options.steps if name not in steps]:
+        parser.error(f"there is no step {unknown[0]!r}; choose from {', '.join(steps)}")
 
-    options.output.mkdir(parents=True, exist_ok=True)
-    check = Check(options.output.resolve(), options.seconds, options.rehearse)
-    report = check.report(check.everything())
-    (options.output / "results.md").write_text(report)
-    print(f"\n{report}\nThis and each step's log are in {options.output}")
-    return any(outcome.verdict != "passed" for outcome in check.outcomes)
+    chosen = [name for name in steps if name in (options.steps or steps)]
+    if not (ROOT / "pyutils/libpyutils_cuda.so").exists() and "build" not in chosen:
+        chosen.insert(0, "build")
+    if "build" in chosen:
+        shutil.rmtree(records, ignore_errors=True)
+    output = options.output.expanduser()
+    for folder in (records, output):
+        folder.mkdir(parents=True, exist_ok=True)
+    machine = (
+        "Rehearsal on the CPU. No kernel ran on a GPU, and the figures mean nothing."
+        if rehearsal
+        else torch.cuda.get_device_name()
+    )
+
+    all_passed = True
+    for name in chosen:
+        start, log = time.monotonic(), records / f"{name}.log"
+        (records / f"{name}.benchmarks").unlink(missing_ok=True)
+        verdict = run(steps[name], log, options.seconds)
+        outcome = [verdict, round(time.monotonic() - start)]
+        (records / f"{name}.json").write_text(json.dumps(outcome))
+        write_report(records, list(steps), machine, output)
+        print(f"{name}: {verdict}", flush=True)
+        if verdict != "passed":
+            all_passed = False
+            print(last_lines(log), flush=True)
+            if name in ("build", "load"):
+                break
+    print(f"Wrote {output / REPORT} and {output / ARCHIVE}")
+    return 0 if all_passed else 1
 
 
 if __name__ == "__main__":
