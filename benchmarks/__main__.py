@@ -33,7 +33,7 @@ def main() -> None:
         **{key: info["pyutils"][key] for key in ("torch", "peers", "isa", "threads")},
     }
     results = [entry["extra_info"] for run in runs for entry in run["benchmarks"]]
-    results.sort(key=lambda result: result["subject"])
+    results.sort(key=lambda result: ("units" not in result, result["subject"]))
     RESULTS_FILE.parent.mkdir(exist_ok=True)
     RESULTS_FILE.write_text(json.dumps({"machine": machine, "results": results}, indent=1) + "\n")
     report = [describe_machine(machine), results_table(results), targets_table(results)]

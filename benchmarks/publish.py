@@ -1,4 +1,4 @@
-"""Rewrites the tables in docs/performance.md and the README's chart from the saved results."""
+"""Rewrites the table in docs/performance.md and the README's chart from the saved results."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,6 @@ from benchmarks.table import (
     fastest,
     results_table,
     speed_up,
-    targets_table,
 )
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -35,8 +34,6 @@ def updated_page() -> str:
         BEGIN,
         describe_machine(saved["machine"]),
         results_table(saved["results"]),
-        "### Targets",
-        targets_table(saved["results"]),
         END,
     ]
     return before + "\n\n".join(parts) + rest.split(END)[1]

@@ -10,15 +10,17 @@ Result = dict[str, Any]
 RESULTS_FILE = Path(__file__).parent / "results" / "cpu.json"
 COLUMNS = (
     "Workload",
-    "Plain",
-    "Best peer",
     "pyutils",
-    "Floor",
-    "vs plain",
-    "vs peer",
+    "Peer",
+    "Speed-up",
+    "Over hand-written",
     "Time / floor",
     "Extra memory (peer's)",
 )
+
+
+def name_of(result: Result) -> str:
+    return f"{result['subject']}: {result['workload']}"
 
 
 def fastest(result: Result, role: str) -> dict[str, Any] | None:
@@ -41,21 +43,21 @@ def describe_machine(machine: dict[str, Any]) -> str:
 def results_table(results: Iterable[Result]) -> str:
     rows = []
     for result in results:
-        roles = [fastest(result, role) for role in ("plain", "peer", "pyutils", "floor")]
-        plain, peer, ours, floor = roles
-        times = [_duration(entry) if entry else "" for entry in roles]
-        if peer:
-            times[1] += f" ({peer['name']})"
-        rows.append(
-            [
-                f"{result['subject']}: {result['workload']}",
-                *times,
-                f"{speed_up(result, plain):.1f}x" if plain else "",
-                f"{speed_up(result, peer):.2f}x" if peer else "",
-                f"{1 / speed_up(result, floor):.2f}" if floor else "",
-                _memory(ours, peer),
-            ]
-        )
+        plain, ours, floor = (fastest(result, role) for role in ("plain", "pyutils", "floor"))
+        # A whole run shows every peer, since the steps between them say where its gain comes from.
+        peers = [entry for entry in result["contenders"] if entry["role"] == "peer"]
+        for peer in peers if "units" in result else [fastest(result, "peer")]:
+            rows.append(
+                [
+                    name_of(result),
+                    _speed(result, ours),
+                    f"{_speed(result, peer)} ({peer['name']})" if peer else "",
+                    f"{speed_up(result, peer):.2f}x" if peer else "",
+                    f"{speed_up(result, plain):.1f}x" if plain else "",
+                    f"{1 / speed_up(result, floor):.2f}" if floor else "",
+                    _memory(ours, peer),
+                ]
+            )
     return _markdown(COLUMNS, rows)
 
 
@@ -70,13 +72,15 @@ def targets_table(results: Iterable[Result]) -> str:
                     for ratio in (target, reached)
                 ]
                 verdict = "met" if reached >= target else "**missed**"
-                workload = f"{result['subject']}: {result['workload']}"
-                rows.append([workload, entry["name"], *figures, verdict])
+                rows.append([name_of(result), entry["name"], *figures, verdict])
     return _markdown(("Workload", "Against", "Target", "Measured", ""), rows)
 
 
-def _duration(entry: dict[str, Any]) -> str:
+def _speed(result: Result, entry: Any) -> str:
     seconds = entry["seconds"]
+    if "units" in result:
+        count, unit = result["units"]
+        return f"{count / seconds:,.0f} {unit}/s ±{entry['spread']:.0%}"
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
     value = seconds * scale
     return (
