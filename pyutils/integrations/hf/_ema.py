@@ -41,7 +41,7 @@ class EMACallback(TrainerCallback):
         if not hasattr(trainer, "callback_handler"):
             raise TypeError(f"trainer must be a transformers Trainer, got {type(trainer).__name__}")
         require("accelerate", (1, 4), extra="hf")
-        self._trainer = trainer
+        self._trainer: Any = trainer
         self._new_ema = ema_factory(decay, ema_options)
         self._ema: EMA | None = None
         self._model: Callable[[], nn.Module | None] = lambda: None

@@ -52,7 +52,7 @@ def fuse_loss(
     inner.loss_function = FusedLoss(label_smoothing, z_loss, _labels_position(inner))
     if (forward := vars(inner).get("forward")) is None:
         if not hasattr(inner, "_stock_class"):
-            inner.__class__ = _fused_class(type(inner))
+            inner.__class__ = _fused_class(inner.__class__)
     elif not _is_ours(forward):
         # accelerate has given this instance a `forward`, which hides the class's.
         wrapper = functools.partial(_call, inner, forward)
