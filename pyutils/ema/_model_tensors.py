@@ -138,6 +138,8 @@ class Route:
 
     def follow(self) -> tuple[Tensor, ...] | None:
         """The tensors that are there now, or None if the model's structure has changed."""
+        if not self._keys:
+            return ()
         if len(self._tables) != len(self._keys) or type(self._root()) is not self._root_type:
             return None
         for parent, children in self._families:

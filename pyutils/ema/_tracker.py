@@ -99,13 +99,13 @@ class Tracker(Applicable):
                 decays = self._on_device(decays, skipped.device)
             # A decay of 1 moves nothing.
             decays.clamp_(min=skipped.to(decays.device)).clamp_(max=1)
-        is_eager = torch_compat.is_eager()
+        may_plan = not torch.compiler.is_compiling()
         # Resharding takes longer than updating, so it waits for a sign that it is needed.
-        if is_eager and (self._try_plan(decays) or self._retry_resharded(decays)):
+        if may_plan and (self._try_plan(decays) or self._retry_resharded(decays)):
             return
         averages, weights = self._pair_up(tuple(self._aligned_weights().values()))
         update_checked(averages, weights, decays, self._decay_indices)
-        if is_eager:
+        if torch_compat.is_eager():
             self._plan = UpdatePlan(averages, weights, self._decay_indices)
 
     def _try_plan(self, decays: Decays) -> bool:
@@ -206,9 +206,13 @@ class Tracker(Applicable):
     def _has_newcomers(self) -> bool:
         """Whether a frozen parameter has thawed, or tied ones have come apart."""
         frozen, tied = self._frozen_route.follow(), self._tied_route.follow()
-        if frozen is None or tied is None or any(map(operator.is_not, tied[::2], tied[1::2])):
+        if frozen is None or tied is None:
             return True
-        return any(weight is not None and weight.requires_grad for weight in frozen)
+        if tied and any(map(operator.is_not, tied[::2], tied[1::2])):
+            return True
+        return bool(frozen) and any(
+            weight is not None and weight.requires_grad for weight in frozen
+        )
 
     def _frozen(self) -> dict[str, Tensor]:
         parameters, tracked = self._tensors.parameters().items(), self._shadows[0]
