@@ -24,7 +24,8 @@ def measure(selection: str, **environment: str) -> dict[str, Any]:
 def main() -> None:
     # A process for each subject, so that none inherits the state in which another left malloc.
     runs = [measure(str(path)) for path in sorted(FOLDER.glob("test_*.py"))]
-    runs.append(measure(f"{FOLDER}/test_cross_entropy.py::test_large", THP_MEM_ALLOC_ENABLE="1"))
+    one_large_loss = f"{FOLDER}/test_cross_entropy.py::test_large[(2048, 32000)]"
+    runs.append(measure(one_large_loss, THP_MEM_ALLOC_ENABLE="1"))
     info = runs[0]["machine_info"]
     machine = {
         "cpu": info["cpu"].get("brand_raw", info["machine"]),

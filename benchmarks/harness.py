@@ -17,6 +17,8 @@ Job = Callable[[], object]
 Timer = Callable[[Job, int], float]
 
 SECONDS_PER_TURN = 0.02
+# A slow workload gets fewer rounds than it asks for, down to this many.
+SECONDS_PER_WORKLOAD, FEWEST_ROUNDS = 15, 5
 
 
 @dataclass(frozen=True)
@@ -57,10 +59,12 @@ def compare(
     Callers check the contenders' results first. Exactly one has the role ``pyutils``.
     """
     (ours,) = (contender for contender in contenders if contender.role == "pyutils")
-    calls = {}
+    seconds = {}
     for contender in contenders:
         contender.run()
-        calls[contender] = math.ceil(SECONDS_PER_TURN / max(timer(contender.run, 1), 1e-7))
+        seconds[contender] = max(timer(contender.run, 1), 1e-7)
+    calls = {contender: math.ceil(SECONDS_PER_TURN / each) for contender, each in seconds.items()}
+    rounds = min(rounds, max(FEWEST_ROUNDS, int(SECONDS_PER_WORKLOAD / sum(seconds.values()))))
     samples: dict[Contender, list[float]] = {contender: [] for contender in contenders}
 
     def take_turn(contender: Contender) -> None:
@@ -73,6 +77,9 @@ def compare(
 
     benchmark.group = subject
     benchmark.pedantic(lambda: take_turn(ours), setup=others_take_turns, rounds=rounds)
+    # Measuring memory takes another run, and only these roles' figures are shown.
+    shown = [contender for contender in contenders if contender.role in ("pyutils", "peer")]
+    peaks = {each: extra_peak_bytes(each.run, memory_on) for each in shown} if memory_on else {}
     benchmark.extra_info.update(
         subject=subject,
         workload=workload,
@@ -83,7 +90,7 @@ def compare(
                 "target": contender.target,
                 "seconds": statistics.median(samples[contender]),
                 "spread": _spread(samples[contender]),
-                "peak_bytes": extra_peak_bytes(contender.run, memory_on) if memory_on else None,
+                "peak_bytes": peaks.get(contender),
             }
             for contender in contenders
         ],

@@ -2,12 +2,13 @@
 
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.table import (
     RESULTS_FILE,
     Result,
     describe_machine,
-    fastest,
+    name_of,
     results_table,
     speed_up,
 )
@@ -15,16 +16,57 @@ from benchmarks.table import (
 DOCS = Path(__file__).parent.parent / "docs"
 PAGE, CHART = DOCS / "performance.md", DOCS / "speed.png"
 BEGIN, END = "<!-- written by make publish -->", "<!-- end of written part -->"
+
+
+class Bar(NamedTuple):
+    workload: str  # how its name starts
+    label: str
+    peer: str
+    peer_label: str
+
+
 CHARTED = [
-    "EMA: ResNet-50",
-    "EMA: 2000 tensors of 256",
-    "Loss: 256 x 1000",
-    "Loss: 2048 x 32000",
-    "Linear + loss: 4096 x 256 x 32000",
-    "Collation: 256 int64 rows of 16 to 512, collate_fn",
-    "Training step: the demo's language model",
+    Bar(
+        "Whole run: distilgpt2 in a loop",
+        "Whole run: distilgpt2, fuse_loss and token batches",
+        "random batches, stock loss",
+        "random batches",
+    ),
+    Bar(
+        "Whole run: distilgpt2 in a loop",
+        "The same",
+        "transformers' length grouping, stock loss",
+        "transformers' length grouping",
+    ),
+    Bar(
+        "Whole run: distilgpt2 under Trainer",
+        "Whole run: distilgpt2 under Trainer, fuse_loss",
+        "transformers' loss and collator",
+        "stock Trainer",
+    ),
+    Bar(
+        "Whole run: the image example",
+        "Whole run: a small image classifier",
+        "timm's SoftTargetCrossEntropy and ModelEmaV3",
+        "timm",
+    ),
+    Bar("Loss: 2048 x 32000", "Cross-entropy, 2048 x 32000", "compiled", "torch.compile"),
+    Bar("Loss: 1024 x 21843", "Mixup targets, 1024 x 21843", "compiled", "torch.compile"),
+    Bar("Loss: 1024 x 32000", "Token statistics, 1024 x 32000", "compiled", "torch.compile"),
+    Bar("EMA: ResNet-50", "EMA, ResNet-50", "_foreach_lerp_", "torch._foreach_lerp_"),
+    Bar(
+        "EMA: 2000 tensors of 256",
+        "EMA, 2000 small tensors",
+        "_foreach_lerp_",
+        "torch._foreach_lerp_",
+    ),
+    Bar(
+        "Collation: 64 dicts of 4 rows of 16 to 512",
+        "Padding 64 dicts",
+        "torch's pad_sequence",
+        "pad_sequence",
+    ),
 ]
-BARS = {"plain": ("over plain Python", "#a9c3e6"), "peer": ("over the fastest peer", "#1f5fb4")}
 
 
 def updated_page() -> str:
@@ -42,31 +84,27 @@ def updated_page() -> str:
 def draw_chart(results: list[Result], caption: str) -> None:
     from matplotlib.figure import Figure
 
-    by_name = {f"{result['subject']}: {result['workload']}": result for result in results}
-    figure = Figure(figsize=(8.5, 4), layout="constrained")
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
     axes = figure.subplots()
-    for offset, (role, (label, colour)) in zip((-0.2, 0.2), BARS.items(), strict=True):
-        ratios = {
-            row + offset: speed_up(by_name[name], entry)
-            for row, name in enumerate(CHARTED)
-            if (entry := fastest(by_name[name], role))
-        }
-        bars = axes.barh(list(ratios), list(ratios.values()), 0.38, color=colour, label=label)
-        axes.bar_label(bars, fmt="%.1fx", padding=3, fontsize=9)
+    for row, bar in enumerate(CHARTED):
+        result = next(result for result in results if name_of(result).startswith(bar.workload))
+        peer = next(entry for entry in result["contenders"] if entry["name"] == bar.peer)
+        ratio = speed_up(result, peer)
+        drawn = axes.barh(row, ratio, 0.7, color="#1f5fb4" if "units" in result else "#a9c3e6")
+        axes.bar_label(drawn, [f"{ratio:.1f}x {bar.peer_label}"], padding=4, fontsize=9)
     axes.axvline(1, color="#555555", linewidth=0.8, linestyle=":")
-    axes.set_yticks(range(len(CHARTED)), CHARTED)
+    axes.set_yticks(range(len(CHARTED)), [bar.label for bar in CHARTED])
     axes.invert_yaxis()
-    axes.margins(x=0.1)
-    axes.set_xlabel(caption, fontsize=9)
+    axes.margins(x=0.35)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
+    figure.suptitle(caption)
     figure.savefig(CHART, dpi=110, metadata={"Software": None})
 
 
 def main() -> None:
     PAGE.write_text(updated_page(), encoding="utf-8")
     saved = json.loads(RESULTS_FILE.read_text())
-    caption = "Speed-up of pyutils on {threads} CPU threads, torch {torch}"
+    caption = "Speed-up of pyutils on a CPU ({threads} threads, torch {torch})"
     draw_chart(saved["results"], caption.format(**saved["machine"]))
 
 

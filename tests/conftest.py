@@ -41,6 +41,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU")
     config.addinivalue_line("markers", "xdist_group: known even where pytest-xdist is missing")
     config.addinivalue_line("markers", "fallback: runs on plain torch, not on the kernels")
+    config.addinivalue_line("markers", "lower_isa: runs on a slower build of the CPU kernels")
     config.addinivalue_line("markers", "compiles: runs a compiler, torch's or C++'s")
     if config.getoption("--without-optional-packages"):
         sys.modules.update(dict.fromkeys(OPTIONAL_PACKAGES))
@@ -95,14 +96,16 @@ def pytest_collection_modifyitems(config, items):
             return False
         if config.getoption("--rehearse-cuda"):
             # A GPU has one build of the kernels, so one instruction set stands in for it.
-            builds = (None, "python", native._C.cpu_isa())
-            if "device" not in params or params.get("_kernels") not in builds:
+            if "device" not in params or item.get_closest_marker("lower_isa"):
                 return False
         return device in DEVICES and config.getoption("--device") in (None, device)
 
     for item in items:
-        if parameters(item).get("_kernels") == "python":
+        kernels = parameters(item).get("_kernels")
+        if kernels == "python":
             item.add_marker("fallback")
+        if kernels in native.CPU_ISAS and not native.cpu_problem and kernels != native._C.cpu_isa():
+            item.add_marker("lower_isa")
         if "compiling_backend" in item.fixturenames:
             item.add_marker("compiles")
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])

@@ -19,8 +19,8 @@ from find_torch import OLDEST
 ROOT = Path(__file__).resolve().parent.parent
 TEST_TOOLS = ["pytest", "pytest-benchmark", "pytest-xdist", "hypothesis"]
 KERNEL_TESTS = ["tests/ema", "tests/loss", "tests/collate", "tests/release"]
-# The others test our sources or torch's compiler, and not the binary.
-MARKERS = "not fallback and not compiles"
+# Those do not test how the binary meets another torch.
+MARKERS = "not (fallback or compiles or lower_isa)"
 UV = [sys.executable, "-m", "uv", "--quiet"]
 
 
