@@ -94,10 +94,10 @@ def pytest_collection_modifyitems(config, items):
         device = "cuda" if item.get_closest_marker("cuda") else params.get("device", "cpu")
         if item.get_closest_marker("huge") and not config.getoption("--huge"):
             return False
-        if config.getoption("--rehearse-cuda"):
-            # A GPU has one build of the kernels, so one instruction set stands in for it.
-            if "device" not in params or item.get_closest_marker("lower_isa"):
-                return False
+        # A GPU has one build of the kernels, so one instruction set stands in for it.
+        stands_in = "device" in params and not item.get_closest_marker("lower_isa")
+        if config.getoption("--rehearse-cuda") and not stands_in:
+            return False
         return device in DEVICES and config.getoption("--device") in (None, device)
 
     for item in items:
