@@ -38,7 +38,9 @@ struct Barrier {
 };
 
 struct Fiber {
-  ucontext_t context;
+  ucontext_t start;
+  void* resumption[5];  // for __builtin_setjmp
+  bool started;
   const void* stack;
   size_t stack_bytes;
   void* tsan_fiber;
@@ -70,6 +72,12 @@ void acquire(void* order) {
   if (__tsan_acquire) __tsan_acquire(order);
 }
 
+// GCC does not allow this in the function that calls __builtin_setjmp.
+__attribute__((noinline)) void resume(Fiber& fiber) {
+  if (fiber.started) __builtin_longjmp(fiber.resumption, 1);
+  setcontext(&fiber.start);
+}
+
 void switch_fiber(Fiber& from, Fiber& to) {
   void* fake_stack = nullptr;
   if (__tsan_switch_to_fiber) {
@@ -77,13 +85,10 @@ void switch_fiber(Fiber& from, Fiber& to) {
   } else {
     __sanitizer_start_switch_fiber(&fake_stack, to.stack, to.stack_bytes);
   }
-  // Not swapcontext, on which AddressSanitizer forgets the bounds of the stack's arrays.
-  volatile bool resumed = false;
-  getcontext(&from.context);
-  if (!resumed) {
-    resumed = true;
-    setcontext(&to.context);
-  }
+  // Not swapcontext, which makes a system call, and on which AddressSanitizer forgets the bounds of
+  // the stack's arrays.
+  from.started = true;
+  if (__builtin_setjmp(from.resumption) == 0) resume(to);
   if (!__tsan_switch_to_fiber) __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
 }
 
@@ -116,10 +121,10 @@ void fiber_main() {
 }
 
 void create(Fiber& fiber) {
-  getcontext(&fiber.context);
-  fiber.stack = fiber.context.uc_stack.ss_sp = std::malloc(kStackBytes);
-  fiber.stack_bytes = fiber.context.uc_stack.ss_size = kStackBytes;
-  makecontext(&fiber.context, fiber_main, 0);
+  getcontext(&fiber.start);
+  fiber.stack = fiber.start.uc_stack.ss_sp = std::malloc(kStackBytes);
+  fiber.stack_bytes = fiber.start.uc_stack.ss_size = kStackBytes;
+  makecontext(&fiber.start, fiber_main, 0);
   if (__tsan_create_fiber) fiber.tsan_fiber = __tsan_create_fiber(0);
 }
 
