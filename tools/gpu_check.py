@@ -30,6 +30,8 @@ REPORT, ARCHIVE = "gpu-report.md", "gpu-logs.tar.gz"
 PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short"]
 LOADS = "from pyutils.ops import native; raise SystemExit(native.cuda_problem)"
 SECONDS_TO_STOP = 20
+# Some containers turn TF32 on, which the float32 references would not survive.
+VARIABLES = {"PYUTILS_BACKEND": "native", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
 
 
 class Step(NamedTuple):
@@ -97,7 +99,7 @@ def run(step: Step, log: Path, seconds: float) -> str:
             child = subprocess.Popen(
                 step.command,
                 cwd=ROOT,
-                env=os.environ | {"PYUTILS_BACKEND": "native"} | step.variables,
+                env=os.environ | VARIABLES | step.variables,
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,

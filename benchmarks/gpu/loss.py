@@ -70,7 +70,7 @@ def test_latency(benchmark: BenchmarkFixture, kind: str) -> None:
     ("workload", "shape", "options"),
     [
         ("8192 x 32000, softcap", (8192, 32000), {"softcap": 30.0}),
-        ("16 images of 19 x 512 x 1024", (16, 19, 512, 1024), {}),
+        ("8 images of 19 x 512 x 1024", (8, 19, 512, 1024), {}),
         ("4 x 4,000,000", (4, 4_000_000), {}),
         ("8192 x 21843, probabilities", (8192, 21843), {}),
     ],
