@@ -32,14 +32,22 @@ def exponent_of(sigma_rel: float) -> float:
     return max(0.0, float(roots.real.max()) / s)
 
 
-def fit(stored: Sequence[Profile], wanted: Profile) -> tuple[list[float], float]:
-    """The mix of ``stored`` that comes closest to ``wanted``, and its relative error."""
+def fit(
+    stored: Sequence[Profile], wanted: Profile, noise: float = 0.0
+) -> tuple[list[float], float]:
+    """The mix of ``stored`` that comes closest to ``wanted``, and its relative error.
+
+    ``noise`` is the rounding in each stored average, on the scale of that error. The exact fit of
+    similar profiles has shares in the thousands, which would multiply it.
+    """
     profiles = np.array([*stored, wanted], dtype=np.float64)
     products = _inner_products(profiles[:, 0], profiles[:, 1])
     between, against, own = products[:-1, :-1], products[:-1, -1], products[-1, -1]
     # A unit diagonal keeps early times and narrow widths from swamping the rest.
     scale = between.diagonal() ** -0.5
-    shares = scale * np.linalg.solve(between * np.outer(scale, scale), against * scale)
+    system = between * np.outer(scale, scale)
+    system[np.diag_indices_from(system)] += own * (noise * scale) ** 2
+    shares = scale * np.linalg.solve(system, against * scale)
     if not shares.sum() > 0:
         raise ValueError(f"no snapshot is near enough to time {wanted.time:g} to tell anything")
     shares /= shares.sum()

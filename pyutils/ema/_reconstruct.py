@@ -16,6 +16,9 @@ from pyutils.ema._profiles import Profile, check_width, exponent_of, fit
 from pyutils.ema._snapshots import Snapshot
 
 LARGEST_QUIET_ERROR = 0.1
+# An average's rounding over its distance from the weights, taken as a twentieth of their size.
+# Unless it is stored in float16, the rounding of its many updates is the larger part.
+_NOISE, _FLOAT16_NOISE = 1e-5, 4e-3
 
 
 class Reconstruction(NamedTuple):
@@ -50,7 +53,9 @@ def reconstruct(
 
     exponents = [exponent_of(width) for width in widths]
     stored = [Profile(snapshot.time, exponent) for snapshot in snapshots for exponent in exponents]
-    shares, error = fit(stored, Profile(time, exponent_of(sigma_rel)))
+    is_coarse = any(value.dtype == torch.float16 for value in contents["averages"][0].values())
+    noise = _FLOAT16_NOISE if is_coarse else _NOISE
+    shares, error = fit(stored, Profile(time, exponent_of(sigma_rel)), noise)
     if error > LARGEST_QUIET_ERROR:
         warnings.warn(
             f"The snapshots in {directory} cannot give the width {sigma_rel:g} at time {time:g}: "

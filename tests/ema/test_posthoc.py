@@ -325,3 +325,20 @@ def test_misuse_is_named(tmp_path):
         ema.update()
     with pytest.raises(ValueError, match=r"sigma_rels \(0\.2,\)"):
         ema.load_state_dict(PostHocEMA(model, tmp_path, sigma_rels=[0.2]).state_dict())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_many_similar_widths_do_not_amplify_rounding(tmp_path, dtype):
+    torch.manual_seed(0)
+    model = nn.Linear(30, 30, bias=False)
+    widths = [0.05 + 0.01 * k for k in range(16)]
+    ema = PostHocEMA(model, tmp_path, sigma_rels=widths, snapshot_dtype=dtype)
+    direct = model.weight.detach().double()
+    for t in range(1, 1001):
+        model.weight.data.add_(torch.randn(30, 30), alpha=1e-3)
+        ema.update()
+        direct.lerp_(model.weight.detach().double(), 1 - (1 - 1 / t) ** (exponent_of(0.03) + 1))
+        if t % 100 == 0:
+            ema.snapshot()
+    weights, _ = reconstruct_ema(tmp_path, 0.03)
+    assert (weights["weight"] - direct).norm() < 0.1 * (model.weight - direct).norm()
