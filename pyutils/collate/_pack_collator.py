@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from pyutils._core.nested import Kind, classify
-from pyutils.collate._fields import first_number, is_as_long_as
+from pyutils.collate._fields import first_number, is_as_long_as, is_integer
 from pyutils.collate._joiner import Joiner
 from pyutils.collate._layout import IGNORED_LABEL, Join, Layout, as_count
 from pyutils.collate._padding import ZERO, Padding, as_number
@@ -141,8 +141,12 @@ class PackCollator:
     def _collate_other(
         self, key: Hashable, samples: Samples, values: Samples, lengths: list[int], joiner: Joiner
     ) -> Any:
-        is_numeric = first_number(samples, key) is not None
+        number = first_number(samples, key)
+        is_numeric = number is not None
         if is_numeric and is_as_long_as(samples, key, self._key):
+            # Padded with 0, labels that are shifted already would train the model on the padding.
+            if isinstance(key, str) and key.endswith("labels") and is_integer(number):
+                return joiner.join(values, self._token_row, _IGNORED, (key,))
             return joiner.join(values, self._row, ZERO, (key,))
         kept = [value for value, length in zip(values, lengths, strict=True) if length]
         return joiner.join(kept, _PADDED, ZERO, (key,)) if is_numeric else kept

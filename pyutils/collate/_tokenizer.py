@@ -56,6 +56,7 @@ class TokenizerCollator(PadCollator):
             "special_tokens_mask": 1,
         } | dict.fromkeys(_LABELS, IGNORED_LABEL)
         self._makes_mask = _MASK in getattr(tokenizer, "model_input_names", [_MASK])
+        self._is_by_key = any(isinstance(options.get(name), Mapping) for name in _TOKEN_OPTIONS)
         self._collators: dict[tuple[Field, ...], PadCollator] = {}
 
     def __call__(self, batch: Iterable[Any]) -> Any:
@@ -79,18 +80,26 @@ class TokenizerCollator(PadCollator):
     def _describe(self, key: Hashable, samples: Samples) -> Field:
         first = samples[0]
         name, ids = _parse_key(key, first)
-        is_known = ids is not None or name in _LABELS
         number = first_number(samples, key)
         if number is None and not (name == _IDS or name in _COMPANIONS):
             return key, Role.OBJECT, None, False
-        if name in _LABELS and is_integer(number):
-            # Python's ints need no widening, and a regression label of 1 may come before 0.5.
-            return key, Role.TOKENS, None, type(number) is not int
-        if is_known and name not in _LABELS:
+        if name in _LABELS:
+            return self._describe_labels(key, ids or _IDS, number, samples)
+        if ids is not None:
             return key, Role.TOKENS, ids, is_integer(number)
-        if not is_known and is_as_long_as(samples, key, _IDS):
+        if is_as_long_as(samples, key, _IDS):
             is_sure = rank_of(first[key]) == (2 if key in _TOKEN_ROWS else 1)
             return key, Role.TOKENS if is_sure else Role.ALIGNED, _IDS, False
+        return key, Role.DATA, None, False
+
+    def _describe_labels(self, key: Hashable, ids: str, number: Any, samples: Samples) -> Field:
+        if is_integer(number):
+            in_step = self._is_by_key and is_as_long_as(samples, key, ids)
+            # Python's ints need no widening, and a regression label of 1 may come before 0.5.
+            return key, Role.TOKENS, ids if in_step else None, type(number) is not int
+        # Floats of one length may be a score for each class, as long as the ids by chance.
+        if is_as_long_as(samples, key, ids) and len({len(sample[key]) for sample in samples}) > 1:
+            return key, Role.TOKENS if rank_of(samples[0][key]) == 1 else Role.ALIGNED, ids, False
         return key, Role.DATA, None, False
 
     def _make_collator(self, fields: tuple[Field, ...], first: Mapping[Any, Any]) -> PadCollator:

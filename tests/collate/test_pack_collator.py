@@ -147,3 +147,10 @@ def test_llama_learns_the_same_from_a_packed_batch(attention):
     # The docs warn of this: with a mask, the samples attend to each other.
     mask = torch.ones_like(packed["input_ids"])
     assert abs(learn(packed, use_cache=False, attention_mask=mask)[0] - expected[0]) > 1e-4
+
+
+@pytest.mark.parametrize("key", ["labels", "shift_labels"])
+def test_padding_is_ignored_in_labels_that_are_shifted_already(backend, key):
+    samples = [{"input_ids": [5, 6], key: [6, 7]}, {"input_ids": [8], key: [9]}]
+    out = PackCollator(labels=None, multiple_of=4)(samples)
+    assert out[key].tolist() == [[6, 7, 9, -100]]

@@ -108,7 +108,26 @@ def test_prefixed_fields_and_options_by_key(backend):
     )(samples)
     assert out["chosen_input_ids"].tolist() == [[1, 2], [9, 4]]
     assert out["chosen_attention_mask"].tolist() == [[1, 1], [0, 1]]
-    assert out["chosen_labels"].tolist() == [[1, 2, 3], [4, -100, -100]]
+    assert out["chosen_labels"].tolist() == [[1, 2], [4, -100]]
+
+
+def test_labels_of_each_token_stay_aligned_with_the_ids(backend):
+    rows = ([1, 2, 3], [4])
+    scores = [{"input_ids": ids, "labels": [i / 2 for i in ids]} for ids in rows]
+    out = PadCollator.for_tokenizer(LEFT)(scores)
+    assert out["labels"].tolist() == [[0.5, 1, 1.5], [-100, -100, 2]]
+
+    collator = PadCollator.for_tokenizer(
+        LEFT,
+        max_length=2,
+        padding_side={"input_ids": "right"},
+        truncation_side={"input_ids": "left"},
+    )
+    out = collator([{"input_ids": ids, "labels": ids} for ids in rows])
+    assert out["input_ids"].tolist() == [[2, 3], [4, 9]]
+    assert out["labels"].tolist() == [[2, 3], [4, -100]]
+    out = collator([{"input_ids": ids, "labels": y} for ids, y in (rows, rows[::-1])])
+    assert out["labels"].tolist() == [[-100, 4], [1, 2]]  # a sequence of their own
 
 
 def test_errors_say_what_to_do(tokenizer):
