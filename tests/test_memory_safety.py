@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pyutils import EMA, cross_entropy, ema_update_
+from pyutils import EMA, PackCollator, PostHocEMA, cross_entropy, ema_update_, token_stats
 from tests.loss.reference import DTYPES, loss_and_grads
 from tests.memory import heap_bytes
 from tests.ranks import run_ranks
@@ -53,15 +53,20 @@ def test_no_access_beyond_a_tensor(native_backend, dtype, side):
             assert_close(*results, rtol=0, atol=0)
 
 
-def heap_growth_over_many_calls(kernel):
+def heap_growth_over_many_calls(kernel, folder):
     model = torch.nn.Linear(3, 3)
     logits, target = torch.randn(4, 9, requires_grad=True), torch.arange(4)
     weight = torch.rand(9)
     gapped = [torch.zeros(8)[::2]], [torch.ones(4)]
+    soft, pack = torch.rand(4, 9), PackCollator()
     call = {
         "EMA": EMA(model).update,
         "EMA op": lambda: torch.ops.pyutils.ema_update_.default(*gapped, 0.5, None),
         "loss": lambda: cross_entropy(logits, target, weight).backward(),
+        "probabilities": lambda: cross_entropy(logits, soft).backward(),
+        "token statistics": lambda: token_stats(logits, target).entropy.backward(weight[:4]),
+        "post-hoc EMA": PostHocEMA(model, folder).update,
+        "packing": lambda: pack([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}]),
     }[kernel]
     readings = []
     for calls in (2_000, 100_000):
@@ -71,9 +76,12 @@ def heap_growth_over_many_calls(kernel):
     return readings[1] - readings[0]
 
 
-@pytest.mark.parametrize("kernel", ["EMA", "EMA op", "loss"])
-def test_memory_stays_flat(kernel):
+@pytest.mark.parametrize(
+    "kernel",
+    ["EMA", "EMA op", "loss", "probabilities", "token statistics", "post-hoc EMA", "packing"],
+)
+def test_memory_stays_flat(kernel, tmp_path):
     (growth,) = run_ranks(
-        heap_growth_over_many_calls, kernel, world_size=1, start_group=False, timeout=300
+        heap_growth_over_many_calls, kernel, tmp_path, world_size=1, start_group=False, timeout=300
     )
     assert growth < 400_000  # malloc's smallest block, once a call, would be eight times this
