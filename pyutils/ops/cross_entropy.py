@@ -76,7 +76,8 @@ def try_direct(
     if native.choose_path(device) != native.DIRECT:
         return None
     learned = logits.requires_grad and torch.is_grad_enabled()
-    results = native._C.try_cross_entropy(logits, target, *weights, *options, device, learned)
+    arguments = (logits, target, *weights, *options, device, learned)
+    results = native._C.try_cross_entropy(*arguments)
     if results is None:
         return None
     return _record(logits, target, weights, options, results, inplace) if learned else results[0]

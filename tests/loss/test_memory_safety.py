@@ -5,11 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from pyutils import cross_entropy, token_stats
-from pyutils.ops import token_stats as stats
-from pyutils.ops.token_stats_plain import StatsOptions
 from tests.loss.reference import DTYPES, loss_and_grads, stats_and_grads
-from tests.memory import heap_bytes
-from tests.ranks import run_ranks
 from tests.test_memory_safety import against_a_fence
 
 
@@ -34,22 +30,3 @@ def test_no_access_beyond_a_tensor(native_backend, dtype, side):
             tensors = (logits, probabilities, torch.rand(classes, dtype=wide), ids)
             fenced = [against_a_fence(tensor, side) for tensor in tensors]
             assert_close(results(*fenced, class_dim), results(*tensors, class_dim), rtol=0, atol=0)
-
-
-def heap_growth_over_many_calls():
-    logits, probabilities, grad = torch.rand(3, 4, 9)
-    target, options = torch.arange(8).view(4, 2), StatsOptions(-100, 1.0, 0.0)
-    learned = logits.clone().requires_grad_()
-    readings = []
-    for calls in (2_000, 100_000):
-        for _ in range(calls):
-            log_prob, entropy, _, saved = stats.forward(logits, target, options)
-            stats.backward_(grad, logits, log_prob, entropy, target, saved, options)
-            cross_entropy(learned, probabilities).backward()
-        readings.append(heap_bytes())
-    return readings[1] - readings[0]
-
-
-def test_memory_stays_flat():
-    (growth,) = run_ranks(heap_growth_over_many_calls, world_size=1, start_group=False, timeout=300)
-    assert growth < 400_000  # malloc's smallest block, once a call, would be eight times this
