@@ -173,6 +173,19 @@ def test_resuming_a_run_that_had_no_average_warns(tmp_path):
     torch.testing.assert_close(callback.ema.shadow, average_of(history, DECAY))
 
 
+def test_a_subclass_that_resumes_by_itself_warns(tmp_path):
+    class Resuming(transformers.Trainer):
+        def train(self):
+            return super().train(str(tmp_path / "checkpoint-2"))
+
+    with_ema(tmp_path, max_steps=2, **SAVED)[0].train()
+    trainer = make_trainer(tmp_path, max_steps=3)
+    trainer.__class__ = Resuming
+    trainer.add_callback(EMACallback(trainer))
+    with pytest.warns(UserWarning, match="resumes at step 2, but the average starts again"):
+        trainer.train()
+
+
 def test_a_step_that_the_scaler_skipped_is_not_averaged(tmp_path, monkeypatch):
     trainer, callback, _ = with_ema(tmp_path)
     skipped = property(lambda _: trainer.state.global_step == 1)

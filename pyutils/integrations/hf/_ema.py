@@ -66,6 +66,13 @@ class EMACallback(TrainerCallback):
             raise ValueError("EMACallback cannot average FSDP1's flattened weights: use FSDP2")
         if self._resume_from is not None:
             self._load(self._resume_from)
+        elif state.global_step:  # a subclass's `train` has chosen the checkpoint
+            warnings.warn(
+                f"the run resumes at step {state.global_step}, but the average starts again from "
+                "its weights: give resume_from_checkpoint to trainer.train() to continue it",
+                stacklevel=2,
+            )
+            self._start()
         elif self._existing_ema() is None:
             self._start()
 
@@ -74,9 +81,12 @@ class EMACallback(TrainerCallback):
             self.ema.update()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not args.load_best_model_at_end:
+            return
+        # All ranks wait, since one with a disk of its own may know of no best checkpoint.
+        self._trainer.accelerator.wait_for_everyone()
         # Trainer has loaded that checkpoint's weights, but its average is what was judged best.
-        if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-            self._trainer.accelerator.wait_for_everyone()
+        if state.best_model_checkpoint is not None:
             self._load(state.best_model_checkpoint)
 
     def _wrap(self, name: str, wrapper: Callable[..., Any]) -> None:
@@ -90,15 +100,13 @@ class EMACallback(TrainerCallback):
 
         setattr(self._trainer, name, call)
 
-    def _train(
-        self, train: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **rest: Any
-    ) -> Any:
+    def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if sum(isinstance(c, EMACallback) for c in self._trainer.callback_handler.callbacks) > 1:
             raise ValueError("a Trainer can evaluate only one average, but has two EMACallbacks")
-        self._resume_from = resume_from_checkpoint or None
-        if resume_from_checkpoint is True:
+        self._resume_from = (args[0] if args else kwargs.get("resume_from_checkpoint")) or None
+        if self._resume_from is True:
             self._resume_from = get_last_checkpoint(self._trainer.args.output_dir)
-        return train(resume_from_checkpoint, *args, **rest)
+        return train(*args, **kwargs)
 
     def _on_the_average(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (ema := self._existing_ema()) is None or is_applied(ema):
@@ -120,7 +128,7 @@ class EMACallback(TrainerCallback):
             save_model(output_dir, *args, **kwargs)
             return
         with trained_weights([ema]):
-            self._save(folder)
+            self._save(folder)  # first, so that a kill cannot leave weights with no average
             save_model(output_dir, *args, **kwargs)
 
     def _save(self, folder: Path) -> None:
