@@ -87,7 +87,7 @@ def _recorded_direction(directory: Path) -> Best:
 
 
 def _predecessors(directory: Path, path: Path) -> list[Entry]:
-    """Return what led to a checkpoint, newest first, without the steps that a run went back on."""
+    """Return the checkpoints that are older than ``path`` and of a lower step, newest first."""
     _, serial, _, step = path.name.split("-")
     entries = list_directory(directory).finished
     return [entry for entry in entries if entry.serial < int(serial) and entry.step < int(step)]
