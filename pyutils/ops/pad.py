@@ -31,7 +31,7 @@ def _without_autocast(
 ) -> Tensor:
     # Autocast makes cat and stack refuse the half-precision type that it does not use.
     kind = pieces[0].device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+    if kind != "meta" and torch.is_autocast_enabled(kind):
         with torch.autocast(kind, enabled=False):
             return join(list(pieces), out=out)
     return join(list(pieces), out=out)
