@@ -1,6 +1,6 @@
 """Installs the package as a stranger would, and tests that copy.
 
-Builds the sdist and a wheel from it. Then, for each version of torch, it installs the wheel outside
+Builds the sdist and a wheel. Then, for each version of torch, it installs the wheel outside
 the checkout, with no compiler on the path, and runs the self-check and the kernel tests.
 """
 
@@ -30,14 +30,29 @@ def run(*command: str | Path, cwd: Path, **environment: str) -> None:
 
 
 def build(folder: Path, wheel: Path | None) -> tuple[Path, Path]:
-    # With no flags, `build` makes the sdist and then the wheel from it.
-    flags = ["--no-isolation", "--skip-dependency-check", "--quiet", *["--sdist"] * bool(wheel)]
-    run(sys.executable, "-m", "build", *flags, "-o", folder, cwd=ROOT, PYUTILS_CUDA="off")
+    # The wheel comes from the checkout, whose build folder has compiled everything already.
+    flags = ["--no-isolation", "--skip-dependency-check", "--quiet", "--sdist"]
+    run(
+        sys.executable,
+        "-m",
+        "build",
+        *flags,
+        *([] if wheel else ["--wheel"]),
+        "-o",
+        folder,
+        cwd=ROOT,
+    )
+    (sdist,) = folder.glob("*.tar.gz")
+    with tarfile.open(sdist) as sources:
+        packed = {Path(*Path(name).parts[1:]) for name in sources.getnames()}
+    needed = [ROOT / "CMakeLists.txt", *ROOT.glob("csrc/**/*"), *ROOT.glob("tools/*.py")]
+    if lacking := {path.relative_to(ROOT) for path in needed} - packed:
+        raise SystemExit(f"the sdist lacks {sorted(map(str, lacking))}")
     wheel = wheel.resolve() if wheel else next(folder.glob("*.whl"))
     with zipfile.ZipFile(wheel) as archive:
         if missing := {"pyutils/py.typed", "pyutils/_C.pyi"} - set(archive.namelist()):
             raise SystemExit(f"the wheel lacks {sorted(missing)}")
-    return next(folder.glob("*.tar.gz")), wheel
+    return sdist, wheel
 
 
 def unpack_tests(sdist: Path, folder: Path) -> Path:
