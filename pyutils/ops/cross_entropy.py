@@ -183,6 +183,8 @@ def _record(
         if overlaps_itself(logits):
             raise ValueError("inplace_backward cannot overwrite logits whose elements share memory")
         inplace = torch_compat.autograd_would_notice_overwrite(logits)
+    if target.is_inference():  # as a teacher's probabilities may be; autograd cannot save it
+        target = target.clone()
     return _CrossEntropy.apply(logits, (target, weights, options, results, inplace))
 
 

@@ -233,3 +233,11 @@ def test_skip_masked_with_indices(device, backend, classes, softcap, dtype):
         assert_rounded(loss, exact[0], dtype, 64)
         assert_rounded(grad, exact[1], dtype, 64)
         assert not grad[logits.isneginf()].any()
+
+
+def test_probabilities_made_in_inference_mode():
+    with torch.inference_mode():
+        teacher = torch.tensor([[0.25, 0.75]])
+    logits = torch.zeros(1, 2, requires_grad=True)
+    cross_entropy(logits, teacher, label_smoothing=0.2).backward()
+    torch.testing.assert_close(logits.grad, torch.tensor([[0.2, -0.2]]))
