@@ -63,6 +63,12 @@ def is_gone(path: Path) -> bool:
     return all(entry.name != path.name for entry in list_directory(path.parent).finished)
 
 
+def saved_after(path: Path) -> list[str]:
+    """Return the names of the checkpoints that are newer than the one at ``path``."""
+    serial = int(path.name.split("-")[1])
+    return [entry.name for entry in list_directory(path.parent).finished if entry.serial > serial]
+
+
 def list_checkpoints(directory: Path) -> list[Checkpoint]:
     """Return the finished checkpoints, oldest first."""
     metrics = _read_metrics(directory, (DamagedCheckpointError, NewerFormatError))

@@ -20,7 +20,7 @@ from pyutils._core.paths import StrPath, as_path
 from pyutils._core.ranks import Group, exchange_device, get_rank, get_world_size
 from pyutils.checkpoint import _frozen, _objects
 from pyutils.checkpoint._background import Background
-from pyutils.checkpoint._catalog import Checkpoint, candidates, list_checkpoints
+from pyutils.checkpoint._catalog import Checkpoint, candidates, list_checkpoints, list_directory
 from pyutils.checkpoint._pruning import Policy
 from pyutils.checkpoint._ranks import Ranks, sharded_tensors
 from pyutils.checkpoint._reading import check_which, read_first_sound
@@ -45,7 +45,8 @@ class Checkpointer:
         best: Whether the best metric is the lowest or the highest.
         background: Let `save` return once it has copied the state to host memory.
         keep_every: Steps that are multiples of this are never pruned.
-        frozen: False leaves out parameters that need no gradient and have not changed since now.
+        frozen: False leaves out parameters that need no gradient and have not changed since now,
+            unless the directory's newest checkpoint stores them.
         interval: The seconds between saves, for `due`.
         signals: The signals that make a save `due`. They are handled inside ``with`` only.
         group: The ranks that save together. By default all of them.
@@ -86,6 +87,8 @@ class Checkpointer:
         self._turn = threading.RLock()
         self._is_in_call = False
         self._last_refusal: str | None = None
+        self._abandoned: list[str] = []
+        self._has_checked_frozen = False
         models = {} if frozen else _objects.of_type(self._objects, nn.Module)
         self._frozen = {n: _frozen.frozen_digests(m, m.state_dict()) for n, m in models.items()}
         self._background = Background() if background else None
@@ -106,13 +109,14 @@ class Checkpointer:
             def capture() -> tuple[int, float | None, bool, bool]:
                 label = check_int("step", step, 0), _metric(metric)
                 contents.update(_objects.capture(self._objects))
+                self._record_abandoned(contents)
                 is_sharded = bool(sharded_tensors(contents["objects"]))
                 return *label, is_sharded, ranks.size > 1 and _objects.on_accelerator(self._objects)
 
             steps, metrics, sharded, accelerated = zip(*ranks.each(capture), strict=True)
             if len(set(steps)) > 1:
                 raise ValueError(f"step must be the same on every rank, got {list(steps)}")
-            self._leave_out_frozen(contents)
+            self._leave_out_frozen(contents, ranks)
             if any(sharded):
                 # Here, because a thread can no longer import it once the script has ended.
                 importlib.import_module("pyutils.checkpoint._sharded")
@@ -187,6 +191,7 @@ class Checkpointer:
             found = read_first_sound(directory, ranks, find, restoration.read, note)
             if found is not None:
                 restoration.apply()
+                self._abandoned = restoration.abandoned
                 self._last_save = time.monotonic()
             return found
 
@@ -224,6 +229,7 @@ class Checkpointer:
             },
             "_objects": self._objects,
             "_frozen": self._frozen,
+            "_abandoned": self._abandoned,
             "_background": self._background is not None,
         }
 
@@ -235,6 +241,7 @@ class Checkpointer:
         # The objects may not be whole yet, and the ranks may not all be unpickling.
         Checkpointer.__init__(self, state["directory"], {}, **state["options"])
         self._objects, self._frozen = state["_objects"], state["_frozen"]
+        self._abandoned = state.get("_abandoned", [])
         self._background = Background() if state["_background"] else None
 
     def _ranks(self, call: str) -> Ranks:
@@ -259,7 +266,19 @@ class Checkpointer:
             finally:
                 self._is_in_call = False
 
-    def _leave_out_frozen(self, contents: dict[str, Any]) -> None:
+    def _record_abandoned(self, contents: dict[str, Any]) -> None:
+        if self._abandoned:
+            present = {entry.name for entry in list_directory(self._store.directory).finished}
+            self._abandoned = contents["abandoned"] = sorted(present.intersection(self._abandoned))
+
+    def _leave_out_frozen(self, contents: dict[str, Any], ranks: Ranks) -> None:
+        if self._frozen and not self._has_checked_frozen:
+            arguments = self._store.directory, ranks.rank, self._frozen
+            # Every rank's findings, since all must gather the same sharded parameters.
+            for found in ranks.each(lambda: _frozen.maybe_trained(*arguments)):
+                for name, own in self._frozen.items():
+                    self._frozen[name] = _frozen.without(own, own.keys() & found.get(name, ()))
+            self._has_checked_frozen = True
         states = contents["objects"]
         for name, at_first in self._frozen.items():
             now = _frozen.frozen_digests(self._objects[name], states[name], among=at_first)

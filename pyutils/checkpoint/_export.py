@@ -4,7 +4,7 @@ import functools
 import pickle
 import warnings
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -55,7 +55,7 @@ def export_weights(
         if which is not None or count > 1:
             raise ValueError(f"{folder} is one checkpoint; step and average need the one above it")
         verify(folder, Ranks())
-        weights = snapshot(_read_weights(folder, name, ema))
+        weights = snapshot(_read_weights(load_rank_file(folder, 0, mmap=True), folder, name, ema))
     else:
         if best is None:
             best = _recorded_direction(folder) if which == "best" else "min"
@@ -66,7 +66,7 @@ def export_weights(
                 if not taken:
                     raise FileNotFoundError(f"{folder} has no checkpoints")
                 raise ValueError(f"average={count}, but {folder} has only {taken} up to that step")
-            find = functools.partial(_predecessors, folder, last)
+            find = functools.partial(_predecessors, folder, last, mean.abandoned)
         weights = mean.result()
     if target is not None:
         write_weights(weights, target)
@@ -86,10 +86,10 @@ def _recorded_direction(directory: Path) -> Best:
     return "min"
 
 
-def _predecessors(directory: Path, path: Path) -> list[Entry]:
-    """Return the checkpoints that are older than ``path`` and of a lower step, newest first."""
+def _predecessors(directory: Path, path: Path, abandoned: Collection[str]) -> list[Entry]:
+    """Return the checkpoints that led to ``path`` and are of a lower step, newest first."""
     _, serial, _, step = path.name.split("-")
-    entries = list_directory(directory).finished
+    entries = [entry for entry in list_directory(directory).finished if entry.name not in abandoned]
     return [entry for entry in entries if entry.serial < int(serial) and entry.step < int(step)]
 
 
@@ -100,9 +100,12 @@ class _Mean:
         self._name, self._ema, self._count = name, ema, count
         self._first: dict[str, Any] | None = None
         self._sums: dict[str, Tensor] = {}
+        self.abandoned: set[str] = set()
 
     def add(self, path: Path, _: Manifest) -> Path:
-        weights = _read_weights(path, self._name, self._ema)
+        contents = load_rank_file(path, 0, mmap=True)
+        weights = _read_weights(contents, path, self._name, self._ema)
+        self.abandoned.update(contents.get("abandoned", ()))
         if self._first is None:
             self._first = snapshot(weights)
             if self._count > 1:
@@ -132,9 +135,10 @@ def _can_average(value: Any) -> bool:
     return is_dense(value) and (value.is_floating_point() or value.is_complex())
 
 
-def _read_weights(directory: Path, name: str, ema: str | None) -> dict[str, Any]:
+def _read_weights(
+    contents: Mapping[str, Any], directory: Path, name: str, ema: str | None
+) -> dict[str, Any]:
     """Return weights that may be mapped from the file, so the optimizer's are never read."""
-    contents = load_rank_file(directory, 0, mmap=True)
     names = [name] if ema is None else [name, ema]
     check_has(contents, names, directory)
     states = {key: contents["objects"][key] for key in names}
@@ -152,7 +156,9 @@ def _read_weights(directory: Path, name: str, ema: str | None) -> dict[str, Any]
     for first, *others in ties:
         weights.update(dict.fromkeys(others, weights[first]))
     if ema is not None:
-        averages = _averages(states[ema], weights, f"ema={ema!r} in {directory}")
+        source = f"ema={ema!r} in {directory}"
+        averages = _averages(states[ema], weights, source)
+        _refuse_submodule(averages, weights, contents.get("frozen", {}).get(name, ()), source)
         if keys and "ties" not in contents:
             ties = _equal_weights(weights, averages)
         for group in ties:
@@ -174,6 +180,27 @@ def _averages(state: Any, weights: Mapping[str, Any], source: str) -> dict[str, 
     if not pairs or any(average.shape != weight.shape for average, weight in pairs.values()):
         raise ValueError(f"{source} is not an average of this model")
     return {name: average.to(weight.dtype) for name, (average, weight) in pairs.items()}
+
+
+def _refuse_submodule(
+    averages: Mapping[str, Tensor],
+    weights: Mapping[str, Any],
+    left_out: Collection[str],
+    source: str,
+) -> None:
+    """Raise if the averages fit a submodule too, since names alone cannot then place them."""
+    shapes = {
+        strip_inner_wrappers(k): getattr(weights.get(k), "shape", None)
+        for k in (*weights, *left_out)
+    }
+    wanted = {strip_inner_wrappers(name): average.shape for name, average in averages.items()}
+    first = next(iter(wanted))
+    for prefix in (name.removesuffix(first) for name in shapes if name.endswith(f".{first}")):
+        if all(shapes.get(prefix + name, False) in (shape, None) for name, shape in wanted.items()):
+            raise ValueError(
+                f"{source} may be an average of the submodule {prefix[:-1]!r}, not of the whole "
+                "model. Restore it, and take the weights from the EMA itself."
+            )
 
 
 def _equal_weights(weights: Mapping[str, Any], tracked: Mapping[str, Any]) -> list[list[str]]:

@@ -5,6 +5,7 @@ A sharded parameter is gathered for it, so every function here is a collective u
 """
 
 import copy
+import pickle
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,11 @@ from torch import nn
 
 from pyutils._core.sharding import is_sharded
 from pyutils._core.wrappers import match_names
+from pyutils.checkpoint._catalog import list_directory
 from pyutils.checkpoint._digests import digests
+from pyutils.checkpoint._manifest import Manifest
+from pyutils.checkpoint._ranks import load_rank_file
+from pyutils.checkpoint._serialization import DamagedCheckpointError
 from pyutils.checkpoint._tree import is_dense
 
 # By a weight's name in the state dict.
@@ -29,6 +34,29 @@ def frozen_digests(
     matches = match_names(parameters, state if among is None else state.keys() & among)
     frozen = [n for n in state if n in matches and not parameters[matches[n]].requires_grad]
     return _digests_of({name: state[name] for name in frozen})
+
+
+def maybe_trained(directory: Path, rank: int, frozen: Mapping[str, Digests]) -> dict[str, set[str]]:
+    """Return the frozen parameters that the newest checkpoint stores, or knows with other values.
+
+    They may have been trained and then frozen, and pruning would delete their only copy.
+    """
+    for entry in list_directory(directory).finished:
+        path = directory / entry.name
+        try:
+            saved_size = Manifest.read(path).world_size
+            contents = load_rank_file(path, rank if rank < saved_size else 0, mmap=True)
+        except (DamagedCheckpointError, FileNotFoundError):
+            continue
+        except pickle.UnpicklingError:  # There is no telling what it stores.
+            return {name: set(own) for name, own in frozen.items()}
+        found = {}
+        for name, own in frozen.items():
+            left_out = contents.get("frozen", {}).get(name, {})
+            matches = match_names([*contents["objects"].get(name, ()), *left_out], own)
+            found[name] = {key for key, saved in matches.items() if left_out.get(saved) != own[key]}
+        return found
+    return {}
 
 
 def without(state: Any, names: Collection[str]) -> Any:

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from pyutils._core.random_state import get_random_state, set_random_state
 from pyutils._core.wrappers import match_names
 from pyutils.checkpoint import _data_loaders, _frozen, _optimizers
+from pyutils.checkpoint._catalog import saved_after
 from pyutils.checkpoint._manifest import Manifest
 from pyutils.checkpoint._objects import live_states, load_object, of_type
 from pyutils.checkpoint._ranks import Ranks, read_states
@@ -29,6 +30,7 @@ class Restoration:
     def __init__(self, objects: Mapping[str, Any], ranks: Ranks) -> None:
         self._objects, self._ranks = dict(objects), ranks
         self._frozen: dict[str, dict[str, Any]] = {}  # The live values of what was left out.
+        self.abandoned: list[str] = []  # On rank 0, the checkpoints that do not lead to this one.
 
     @functools.cached_property
     def _live(self) -> dict[str, Any]:
@@ -41,6 +43,8 @@ class Restoration:
         def read_own() -> None:
             size = manifest.world_size
             self._saved = read_states(path, size, self._ranks, self._objects, self._live)
+            if self._ranks.rank == 0:
+                self.abandoned = [*self._saved.get("abandoned", ()), *saved_after(path)]
 
         self._ranks.each(read_own)
         return manifest.step

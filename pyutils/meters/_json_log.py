@@ -77,6 +77,11 @@ class JsonLog:
         if restored is not None:
             if restored["size"] <= keep and restored["crc32"] == self._crc32(restored["size"]):
                 keep = restored["size"]
+                # A run that resumes after a kill writes the first of the later lines again.
+                later = _parse(contents[keep:].lstrip().partition(b"\n")[0])
+                if later is not None and not _repeats(later, record):
+                    message = f"The lines of {self.path} after the restored state move to"
+                    warnings.warn(f"{message} {self._abandoned}", stacklevel=3)
             else:
                 message = f"{self.path} is not the log that was saved, so it is only appended to"
                 warnings.warn(message, stacklevel=3)

@@ -108,6 +108,40 @@ def test_which_checkpoints_are_taken(tmp_path):
         assert value(tmp_path, average=2) == 3
 
 
+def test_abandoned_checkpoints_are_not_averaged(tmp_path):
+    model = nn.Linear(1, 1).requires_grad_(False)
+    for start, steps in [(None, [1, 2, 3]), (1, [4]), (None, [7])]:
+        with Checkpointer(tmp_path, {"model": model}, keep=None) as checkpointer:
+            checkpointer.restore(start)
+            for step in steps:
+                model.weight.fill_(step)
+                checkpointer.save(step)
+    assert (value(tmp_path, average=3), value(tmp_path, step=3, average=3)) == (4, 2)
+
+
+def test_an_ema_of_a_submodule_overwrites_no_other_layer(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2)))
+    objects = {"model": model, "part": pyutils.EMA(model[1]), "whole": pyutils.EMA(model)}
+    Checkpointer(tmp_path, objects).save(1)
+    with pytest.raises(ValueError, match="submodule '1'"):
+        export_weights(tmp_path, ema="part")
+    torch.testing.assert_close(export_weights(tmp_path, ema="whole"), model.state_dict())
+
+
+def test_a_layer_that_was_trained_and_then_frozen_survives_pruning(tmp_path):
+    model = nn.Linear(1, 1)
+    model.bias.requires_grad_(False)
+    nn.init.constant_(model.weight, 5)
+    for step in range(3):
+        with Checkpointer(tmp_path, {"model": model}, frozen=False, keep=1) as checkpointer:
+            checkpointer.save(step)
+        model.requires_grad_(False)
+    assert list(export_weights(tmp_path)) == ["weight"]
+    model.weight.zero_()
+    Checkpointer(tmp_path, {"model": model}, frozen=False).restore()
+    assert model.weight.item() == 5
+
+
 def test_a_mean_is_exact_and_takes_integers_from_the_newest(tmp_path):
     model = nn.BatchNorm1d(2).bfloat16()
     model.running_var[0] = -torch.inf

@@ -106,7 +106,7 @@ def train(path, until):
                 checkpointer.save(step)
 
 
-@pytest.mark.filterwarnings("ignore:The run starts over")
+@pytest.mark.filterwarnings("ignore:The run starts over", "error:The lines of")
 @pytest.mark.parametrize("stops", [[1], [2, 2], [3], [5, 4, 8]])
 def test_a_resumed_log_equals_an_unbroken_one(tmp_path, path, stops):
     train(tmp_path / "whole.jsonl", 9)
@@ -126,7 +126,8 @@ def test_restoring_changes_no_file_and_no_line_is_ever_lost(path):
     log = JsonLog(path)
     log.load_state_dict(state)
     assert (log.state_dict(), steps(path), names(path.parent)) == (state, [1, 2], [path.name])
-    log(1, {})
+    with pytest.warns(UserWarning, match="after the restored state move to"):
+        log(1, {})
     assert (steps(path), steps(path.with_name("log.jsonl.abandoned"))) == ([1, 1], [2])
 
 
