@@ -50,6 +50,7 @@ class IncrementalNPZ:
             mode = "a" if stream.seekable() else "w"
             self.zip = self.zipfile_factory(stream, mode=mode, compression=zipfile.ZIP_STORED)
             if self.zip.namelist() != names:
+                self.zip.fp = None  # or closing it would write an empty table over theirs
                 raise OSError(errno.EIO, "The arrays that are already there could not be read")
             stack.callback(_finish_archive, self.zip)
             # Like a file, a writer that is dropped without being closed keeps what it was given.
@@ -128,6 +129,8 @@ def _saved_names(stream: IO[bytes], file: object) -> list[str]:
         with zipfile.ZipFile(stream) as archive:
             return archive.namelist()
     except zipfile.BadZipFile as error:
+        if isinstance(error.__context__, OSError):  # zipfile reports a failed read as damage
+            raise error.__context__ from None
         raise ValueError(f"file {file} is not a whole zip archive: {error}") from None
 
 

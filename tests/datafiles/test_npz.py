@@ -1,4 +1,5 @@
 import errno
+import gc
 import io
 import itertools
 import threading
@@ -190,6 +191,26 @@ def test_a_failure_of_any_call_leaves_only_whole_arrays(path):
         if not disk.failed:
             break
     assert n > 10
+
+
+def test_a_failed_read_leaves_a_file_object_as_it_was():
+    class Flaky(io.BytesIO):
+        def read(self, *size):
+            if next(self.reads) == n:
+                raise OSError(errno.EIO, "a passing fault")
+            return super().read(*size)
+
+    np.savez(saved := io.BytesIO(), old=[1, 2])
+    for n in itertools.count():
+        stream = Flaky(saved.getvalue())
+        stream.reads = itertools.count()
+        with suppress(OSError):
+            IncrementalNPZ(stream).close()
+        gc.collect()
+        assert stream.getvalue() == saved.getvalue()
+        if next(stream.reads) <= n:
+            break
+    assert n > 3
 
 
 def test_bad_input(path):
