@@ -1,6 +1,7 @@
 """What the hand-written backward passes share."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -39,15 +40,23 @@ def differentiate(
     ``function`` returns one tensor for each of ``grads``. Those whose gradient is None are skipped.
     """
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
+    device = next(tensor.device for tensor in inputs if tensor is not None)
+    with torch.enable_grad(), _without_autocast(device):
         # Fresh views, since one input may have been computed from another, as with tied weights.
         views = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
         results: Any = function(*views)
-    pairs = [(results, grads)] if isinstance(grads, Tensor) else zip(results, grads, strict=True)
-    outputs, upstream = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
-    learned = [view for view in views if view is not None and view.requires_grad]
-    found = iter(torch.autograd.grad(outputs, learned, upstream, create_graph=create_graph))
+        is_single = isinstance(grads, Tensor)
+        pairs = [(results, grads)] if is_single else zip(results, grads, strict=True)
+        outputs, upstream = zip(*(pair for pair in pairs if pair[1] is not None), strict=True)
+        learned = [view for view in views if view is not None and view.requires_grad]
+        found = iter(torch.autograd.grad(outputs, learned, upstream, create_graph=create_graph))
     return [next(found) if view is not None and view.requires_grad else None for view in views]
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """The inputs have the dtypes that forward chose, whatever surrounds the backward call."""
+    has_autocast = torch.amp.is_autocast_available(device.type)
+    return torch.autocast(device.type, enabled=False) if has_autocast else nullcontext()
 
 
 def for_first_input(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -194,6 +194,16 @@ def test_autocast_and_loss_scaling(device, backend, dtype):
         assert (actual - expected).norm() <= torch.finfo(dtype).eps * expected.norm()
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_backward_inside_autocast_keeps_the_precision_of_forward(device, backend, create_graph):
+    inputs = [x.requires_grad_() for x in layer(device, dtype=torch.float32)]
+    target = torch.randint(17, (11,), device=device)
+    expected = torch.autograd.grad(unfused(*inputs, target), inputs)
+    loss = fused(*inputs, target)
+    with torch.autocast(device, torch.bfloat16):
+        assert_close(torch.autograd.grad(loss, inputs, create_graph=create_graph), expected)
+
+
 def test_needs_a_fifth_of_eager_memory(device, native_backend):
     inputs = layer(device, (2048,), 32, 2000, torch.float32)
     target = torch.randint(2000, (2048,), device=device)

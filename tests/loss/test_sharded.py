@@ -227,6 +227,13 @@ def _nothing_is_gathered():
         token_stats(logits, target).entropy.sum().backward()
     assert (seen.names, seen.largest) == (["c10d::allreduce_"] * 3, 8 * 50)
 
+    hidden = split(randn(8, 4), mesh, Replicate()).requires_grad_()
+    weight = split(randn(100, 4), mesh, Shard(0)).requires_grad_()
+    with Collectives() as seen:
+        linear_cross_entropy(hidden, weight, target).backward()
+    assert seen.largest == 8 * 50
+    assert not any("gather" in name for name in seen.names)
+
 
 def test_nothing_is_gathered():
     run_ranks(_nothing_is_gathered)
