@@ -29,7 +29,11 @@ def test_this_torch_has_every_name():
 
 
 def test_each_name_can_be_missing():
-    for name, outcome in on_a_changed_torch(*torch_compat.FOUND).items():
+    outcomes = on_a_changed_torch(*torch_compat.FOUND)
+    for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
+        error = outcomes.pop(f"nn.Module().{table}")["error"]
+        assert "pyutils.EMA(" in error and f"RuntimeError: pyutils needs Module.{table}," in error
+    for name, outcome in outcomes.items():
         assert outcome["error"] is None, f"without {name}: {outcome['error']}"
         assert name in outcome["missing"]
         assert len(outcome["warnings"]) == 1 and "slower paths" in outcome["warnings"][0], name

@@ -165,17 +165,29 @@ def start_worker(checkpointer):
     return worker, batches
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs to know who sent a signal")
-def test_a_worker_outlives_signals_but_not_its_parents(tmp_path):
-    with Checkpointer(tmp_path, {}, signals=STOPS) as checkpointer:
+def terminate_a_worker_inside_the_block(directory):
+    with Checkpointer(directory, {}, signals=STOPS) as checkpointer:
         worker, _batches = start_worker(checkpointer)
         worker.terminate()
         worker.join(30)
-        assert worker.exitcode == 0
+        return worker.exitcode
 
 
-def test_a_worker_that_cannot_see_the_sender_ends_after_the_block(tmp_path, monkeypatch):
-    monkeypatch.delattr(signal, "sigwaitinfo", raising=False)
+@pytest.mark.skipif(sys.platform != "linux", reason="needs to know who sent a signal")
+def test_a_worker_outlives_signals_but_not_its_parents(tmp_path):
+    # In a process of one thread, whose workers start no thread pool that could take the signal.
+    alone = {"world_size": 1, "start_group": False}
+    assert run_ranks(terminate_a_worker_inside_the_block, tmp_path, **alone) == [0]
+
+
+@pytest.mark.parametrize("cause", ["no sigwaitinfo", "a thread pool"])
+def test_a_worker_that_cannot_see_the_sender_ends_after_the_block(
+    tmp_path, monkeypatch, set_threads, cause
+):
+    if cause == "a thread pool":
+        set_threads(2)
+    else:
+        monkeypatch.delattr(signal, "sigwaitinfo", raising=False)
     with Checkpointer(tmp_path, {}, signals=STOPS) as checkpointer:
         worker, _batches = start_worker(checkpointer)
     worker.terminate()
