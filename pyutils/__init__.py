@@ -79,7 +79,7 @@ from pyutils.training import (
     save_model,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names that torch also has are left out, so that a star import replaces none of torch's.
 __all__ = [
