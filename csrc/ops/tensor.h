@@ -18,7 +18,7 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
-// Python sees a ValueError.
+// Python sees a ValueError, or on newer versions of torch a RuntimeError.
 template <class... Parts>
 void require(bool condition, const Parts&... message) {
   if (condition) return;

@@ -222,6 +222,8 @@ class Converted:
             value = self._cut(value if value.dim() == rank else value.reshape((0,) * rank), dim)
             if value.dtype != fill.dtype or value.device != self.device:
                 self._require_fit(value, index)
+                if value.is_complex() and not fill.is_complex() and self._eager and value.is_cpu:
+                    value = value.real  # or torch warns of losing what was just found to be 0
                 value = value.to(self.device, fill.dtype)
             return value
         if not value:

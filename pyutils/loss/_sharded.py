@@ -4,7 +4,10 @@ Each rank sums a few terms over its own classes, relative to the row's maximum. 
 all rows then reach every rank, and the rest is done as in one process.
 """
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +19,22 @@ from pyutils.ops.cross_entropy_plain import Options, Weights
 from pyutils.ops.logits import accumulator, apply_softcap, check_targets
 from pyutils.ops.token_stats_plain import StatsOptions
 
+Loss = TypeVar("Loss", bound=Callable[..., Any])
 
+
+def _eager_before_torch_2_14(function: Loss) -> Loss:
+    """Older compilers fail on this code, or, in 2.11, drop its gradient without a word."""
+    if torch.__version__ >= "2.14":
+        return function
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        return torch.compiler.disable(function)(*arguments)  # not at import: it loads the compiler
+
+    return cast(Loss, call)
+
+
+@_eager_before_torch_2_14
 def cross_entropy(logits: Tensor, target: Tensor, weights: Weights, options: Options) -> Tensor:
     """The weights are whole, and so is ``target`` unless it holds probabilities."""
     shard = Shard(logits)
@@ -74,6 +92,7 @@ def cross_entropy(logits: Tensor, target: Tensor, weights: Weights, options: Opt
     return shard.as_dtensor(plain.reduce(torch.where(counted, losses, 0), divisor, options))
 
 
+@_eager_before_torch_2_14
 def token_stats(
     logits: Tensor, target: Tensor, shape: torch.Size, options: StatsOptions
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -14,6 +14,9 @@ from torch import Tensor
 
 from pyutils._core.sharding import is_sharded
 
+# There, the gradient that `to_local` hands back has no history, and nothing says so.
+_TO_LOCAL_CUTS_THE_GRAPH = torch.__version__ < "2.12"
+
 
 def whole(value: Any) -> Any:
     """A DTensor as a plain tensor, and anything else as it is."""
@@ -124,6 +127,8 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        if torch.is_grad_enabled() and _TO_LOCAL_CUTS_THE_GRAPH:
+            raise RuntimeError("second derivatives of a loss over DTensor logits need torch 2.12")
         return _Share.apply(grad, ctx.groups), None
 
 

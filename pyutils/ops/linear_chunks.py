@@ -19,6 +19,8 @@ _MOST_LOGITS_ON_CPU = 2**25
 _MOST_LOGITS_ELSEWHERE = 2**28
 # Fewer logits than this are not worth a call to the plain-torch loss.
 _FEWEST_LOGITS = 2**15
+# Older versions take `addmm`'s `out_dtype` only for tensors that hold data.
+_WIDENS_ON_META = torch.__version__ >= "2.13"
 
 
 class Layer(NamedTuple):
@@ -228,7 +230,7 @@ def _rows_per_chunk(layer: Layer, plan: Plan, tokens: int) -> int:
         return min(plan.chunk_size, tokens)
     most_logits = _MOST_LOGITS_ON_CPU if layer.input.is_cpu else _MOST_LOGITS_ELSEWHERE
     limit = max(min(most_logits // len(layer.weight), tokens // 8), _FEWEST_ROWS)
-    if _trains_16_bits(layer, plan) and _matmul_can_widen(layer.input.device):
+    if _trains_16_bits(layer, plan) and _matmul_can_widen(layer.input):
         # Each chunk reads and writes the whole sum, so few are best. Casting the sum will need
         # this much memory in any case.
         limit = max(limit, _rows_in_weight(layer, plan))
@@ -251,18 +253,20 @@ def _empty_bias_sum(layer: Layer, plan: Plan) -> Tensor:
     return layer.input.new_empty(classes, dtype=accumulator(layer.input.dtype))
 
 
-def _matmul_can_widen(device: torch.device) -> bool:
+def _matmul_can_widen(like: Tensor) -> bool:
     """Whether a 16-bit matmul can add its result to a float32 tensor."""
-    if device.type == "cuda":
-        return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type == "meta"
+    if (like.is_meta or type(like) not in torch_compat.ORDINARY_TYPES) and not _WIDENS_ON_META:
+        return False
+    if like.is_cuda:
+        return torch.version.hip is None and torch.cuda.get_device_capability(like.device) >= (8, 0)
+    return like.is_meta
 
 
 def _add_matmul(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
     beta = 0 if is_first else 1
     if total.dtype == left.dtype:
         torch.addmm(total, left, right, beta=beta, out=total)  # addmm_ has no FLOP formula
-    elif _matmul_can_widen(total.device):
+    elif _matmul_can_widen(total):
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
     else:
         # In parts, or the product and its widened copy would each be as large as the weight.

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from pyutils import PadCollator, collate_fn, pad_sequence
 from pyutils.ops.pad import pad_plain
 from tests.collate.reference import DTYPES, assert_same, padded, random_tensor
+from tests.versions import OP_ERROR
 
 pad_op = torch.ops.pyutils.pad.default
 
@@ -44,7 +45,7 @@ def test_opcheck(device, batch_first, left):
     ],
 )
 def test_op_checks_its_arguments(native_backend, sequences, fill, multiple_of, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(OP_ERROR, match=message):
         pad_op(sequences, fill, True, False, multiple_of)
 
 

@@ -15,6 +15,7 @@ from pyutils import PadCollator, collate_fn, pad_sequence
 from pyutils.collate._layout import Join, Layout
 from pyutils.ops import native
 from tests.collate import bad_batches
+from tests.versions import OP_ERROR
 
 
 def test_backends_agree_on_generated_batches():
@@ -44,7 +45,9 @@ def test_freed_or_shrunk_storage(device, backend, dtype, size, offset):
         with pytest.raises(ValueError, match="storage of sample 1 has been freed or shrunk"):
             collate([whole, view])
     if backend != "python":
-        with pytest.raises(ValueError, match="freed or shrunk"):
+        with pytest.raises(
+            ValueError if backend == "python" else OP_ERROR, match="freed or shrunk"
+        ):
             torch.ops.pyutils.pad([whole, view], torch.zeros((), dtype=dtype), True, False, 1)
 
 

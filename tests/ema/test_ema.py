@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from pyutils import EMA
 from tests.memory import extra_peak_bytes
+from tests.versions import needs_torchscript
 
 
 def constant(value, device="cpu", dtype=torch.float32):
@@ -161,6 +162,7 @@ def test_copied_alone_it_follows_the_same_model():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@needs_torchscript
 def test_a_scripted_model():
     model = torch.jit.script(nn.Sequential(constant(0)))
     ema = EMA(model, 0.5, warmup=False)

@@ -11,6 +11,7 @@ from pyutils.ops import ema as ema_op
 from tests.ema.devices import on_device
 from tests.ema.test_ema import constant, convnet, fill, level
 from tests.memory import extra_peak_bytes
+from tests.versions import OP_ERROR
 
 
 def forbid_the_slow_path(monkeypatch):
@@ -118,6 +119,6 @@ def test_remembering_many_lists_never_hides_an_overlap(native_backend):
     for _ in range(2):
         for block in blocks:
             ema_update_([block[:5], block[5:]], [ones, ones], 0.5)
-            with pytest.raises(ValueError, match="shares memory"):
+            with pytest.raises(OP_ERROR, match="shares memory"):
                 ema_update_([block[:5], block[4:9]], [ones, ones], 0.5)
     assert level(blocks) == 0.75

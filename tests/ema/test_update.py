@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pyutils import ema_update_
+from tests.versions import OP_ERROR
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 SIZES = [0, 1, 2, 3, 4, 7, 8, 15, 16, 17, 31, 33, 64, 1000, 0, 70001, 0]
@@ -160,7 +161,7 @@ def test_a_pair_listed_twice_is_updated_once(device, backend):
 def test_overlapping_memory_is_refused(device, native_backend):
     block, ones = torch.zeros(10, device=device), torch.ones(6, device=device)
     for averages, tensors in [([block[:6], block[4:]], [ones, ones]), ([block[:6]], [block[4:]])]:
-        with pytest.raises(ValueError, match="shares memory"):
+        with pytest.raises(OP_ERROR, match="shares memory"):
             ema_update_(averages, tensors, 0.5)
     assert not block.any()
 

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from pyutils import LabelSmoothingCrossEntropy, cross_entropy
 from tests.loss.reference import loss_and_grads
+from tests.versions import OP_ERROR
 
 
 def assert_opcheck(op, *arguments):
@@ -39,7 +40,7 @@ def test_the_ops_check_their_own_arguments(device, native_backend):
         ((logits, target, logits[0, :2]), "weight must have 3"),
         ((logits.long(), target, None), "logits cannot be Long"),
     ]:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(OP_ERROR, match=message):
             torch.ops.pyutils.cross_entropy(*tensors, None, None, *options)
     loss, coefficients, divisor = torch.ops.pyutils.cross_entropy(
         logits, target, None, None, None, *options
@@ -48,7 +49,7 @@ def test_the_ops_check_their_own_arguments(device, native_backend):
         (logits[:1].clone(), coefficients, "grad_logits"),
         (logits.clone(), coefficients[:3], "coefficients"),
     ]:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(OP_ERROR, match=message):
             torch.ops.pyutils.cross_entropy_backward_(
                 grad, logits, loss, target, None, saved, divisor, 0.0
             )

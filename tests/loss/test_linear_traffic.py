@@ -10,6 +10,10 @@ from tests.loss.traffic import Traffic
 WIDTH, CLASSES = 4096, 128256
 WEIGHT_BYTES = 2 * WIDTH * CLASSES
 
+needs_widening = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="meta tensors cannot take the GPU's widening matmul"
+)
+
 
 def count(loss_of, tokens, trains_weight=True):
     kind = {"device": "meta", "dtype": torch.bfloat16}
@@ -34,6 +38,7 @@ def test_up_to_twice_the_width_nothing_is_summed_or_scaled(tokens):
     assert ours.peak <= count(eager, tokens).peak + 4  # the upstream gradient is float32
 
 
+@needs_widening
 def test_more_tokens_go_in_chunks_as_large_as_the_weight():
     tokens, chunks = 32768, 8
     ours, logits_bytes = count(linear_cross_entropy, tokens), 2 * tokens * CLASSES

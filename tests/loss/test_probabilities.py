@@ -15,6 +15,7 @@ from tests.loss.reference import DTYPES, assert_rounded, loss_and_grads, referen
 from tests.loss.test_accuracy import VIEWS, option_sets, with_tensors
 from tests.loss.test_integration import assert_opcheck
 from tests.memory import extra_peak_bytes
+from tests.versions import OP_ERROR
 
 
 def check(logits, target, roundings=16, **options):
@@ -161,7 +162,7 @@ def test_opcheck(device):
 def test_the_op_checks_probabilities(device, native_backend):
     logits = torch.zeros(2, 3, device=device)
     for target in (logits[:1], logits.half(), logits.double(), logits.int()):
-        with pytest.raises(ValueError, match="probabilities"):
+        with pytest.raises(OP_ERROR, match="probabilities"):
             torch.ops.pyutils.cross_entropy(logits, target, None, None, None, -100, 1, 0, 0, 0)
 
 

@@ -23,6 +23,8 @@ from pyutils import (
 )
 from tests.ranks import run_ranks
 
+IS_TORCH_2_11 = torch.__version__ < "2.12"
+
 
 def start(*mesh_shape):
     torch.manual_seed(0)
@@ -57,7 +59,8 @@ def results_and_grads(function, *inputs):
     results = [whole(result) for result in (results if isinstance(results, tuple) else [results])]
     sum((x * (torch.arange(x.numel()).view(x.shape) % 3 + 0.5)).sum() for x in results).backward()
     for leaf in leaves:
-        if isinstance(leaf, DTensor) and any(p.is_shard() for p in leaf.placements):
+        is_split = isinstance(leaf, DTensor) and any(p.is_shard() for p in leaf.placements)
+        if is_split and not IS_TORCH_2_11:  # which replicates the gradient of an uneven leaf
             assert leaf.grad.placements == leaf.placements
     return results, [whole(leaf.grad) for leaf in leaves]
 
@@ -249,9 +252,19 @@ def _second_derivative_and_compiling():
     def penalty(logits):
         return torch.autograd.grad(loss(logits), logits, create_graph=True)[0]
 
-    assert_same(penalty, logits)
-    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
-    assert_close(results_and_grads(compiled, logits), results_and_grads(loss, whole(logits)))
+    with pytest.raises(RuntimeError, match=r"need torch 2\.12") if IS_TORCH_2_11 else nullcontext():
+        assert_same(penalty, logits)
+
+    def stats(logits):
+        return token_stats(2 * logits, target)[:2]
+
+    for function in (loss, stats):
+        compiled = torch.compile(
+            function, fullgraph=torch.__version__ >= "2.14", backend="aot_eager"
+        )
+        assert_close(
+            results_and_grads(compiled, logits), results_and_grads(function, whole(logits))
+        )
 
 
 def test_second_derivative_and_compiling():

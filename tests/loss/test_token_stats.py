@@ -15,6 +15,7 @@ from tests.loss.reference import DTYPES, assert_rounded, reference_stats, stats_
 from tests.loss.test_accuracy import VIEWS
 from tests.loss.test_integration import assert_opcheck
 from tests.memory import extra_peak_bytes
+from tests.versions import OP_ERROR
 
 
 def check(logits, target, roundings=32, **options):
@@ -175,9 +176,9 @@ def test_opcheck(device):
 def test_the_ops_check_their_own_arguments(device, native_backend):
     logits, target = torch.zeros(2, 3, device=device), torch.zeros(2, 1, device=device).long()
     for bad in (target[:1], target[:, :0], target[:, 0], target.int()):
-        with pytest.raises(ValueError, match="target must"):
+        with pytest.raises(OP_ERROR, match="target must"):
             torch.ops.pyutils.token_stats(logits, bad, -100, 1.0, 0.0)
-    with pytest.raises(ValueError, match="saved must have 8"):
+    with pytest.raises(OP_ERROR, match="saved must have 8"):
         torch.ops.pyutils.token_stats_backward_(logits, None, None, None, target, logits, -1, 1, 0)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from pyutils import AverageMeter, dist, find_batch_size, fix_random_seeds
 from tests.oom.limits import MIB, exhaust_memory, in_child, limit_address_space, linux_only
 from tests.ranks import rank_outcomes, run_ranks
+from tests.versions import needs_torchscript
 
 
 def fits_up_to(limit):
@@ -175,6 +176,7 @@ def test_sparse_gradients_and_a_lone_module():
 
 
 @pytest.mark.filterwarnings("ignore:.*jit.script")
+@needs_torchscript
 def test_a_scripted_module_in_a_dict():
     model = torch.jit.script(nn.BatchNorm1d(1))
     find_batch_size(lambda size: model(torch.ones(size, 1)), limit=9, preserve={"model": model})
