@@ -29,7 +29,7 @@ def test_this_torch_has_every_name():
 
 
 def test_each_name_can_be_missing():
-    outcomes = on_a_changed_torch(*torch_compat.FOUND)
+    outcomes = on_a_changed_torch(*{*torch_compat.FOUND, *torch_compat.DTENSOR_NAMES})
     for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
         error = outcomes.pop(f"nn.Module().{table}")["error"]
         assert "pyutils.EMA(" in error and f"RuntimeError: pyutils needs Module.{table}," in error

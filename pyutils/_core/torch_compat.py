@@ -7,6 +7,7 @@ import functools
 import itertools
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -93,6 +94,9 @@ ITERATOR_FINISHED = "_finished"
 # The name of the layer inside a checkpoint wrapper, which parameter names leave out.
 CHECKPOINTED_CHILD = "_checkpoint_wrapped_module"
 
+# Looked up on first use, since importing DTensor is slow.
+DTENSOR_NAMES = ("distributed.tensor.DTensor._local_tensor", "distributed.tensor.DTensor._spec")
+
 ORDINARY_TYPES = (Tensor, nn.Parameter)
 
 # For the tensor reader in C++. It may forge torch's handles only where the tests have run.
@@ -160,7 +164,11 @@ def runs_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 @functools.cache
 def _knows_dtensors() -> bool:
-    return _has("distributed.tensor.DTensor._local_tensor", "distributed.tensor.DTensor._spec")
+    known = _has(*DTENSOR_NAMES)
+    if not known:
+        message = f"pyutils takes slower paths for DTensors on torch {torch.__version__}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return known
 
 
 def dtensor_locals(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -14,6 +14,7 @@ import torch
 from pyutils import DamagedCheckpointError, export_weights, safe_torch_load, save_on_master
 from tests.checkpoint.states import Run, listed, saved, steps
 from tests.faults import Disk, Killed, flip_bit, mounted, names
+from tests.versions import ZIPPED_OR_NOT
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -104,7 +105,7 @@ def test_a_checkpoint_that_could_not_be_read_is_kept_until_it_can(tmp_path):
     assert steps(tmp_path) == [4]
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("zipped", ZIPPED_OR_NOT)
 def test_a_read_error_in_one_file_is_not_damage(tmp_path, zipped):
     path = tmp_path / "weights.pt"
     torch.save([torch.ones(10_000), torch.ones(3)], path, _use_new_zipfile_serialization=zipped)

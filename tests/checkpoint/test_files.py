@@ -56,7 +56,8 @@ class TestSaveOnMaster:
         save_on_master(1, str(path))
         assert torch.load(path) == 1
         save_on_master(obj=2, f=path, _use_new_zipfile_serialization=False)
-        assert torch.load(path) == 2 and not path.read_bytes().startswith(b"PK")
+        assert torch.load(path, weights_only=False) == 2
+        assert not path.read_bytes().startswith(b"PK")
         buffer = io.BytesIO()
         save_on_master(3, buffer)
         assert torch.load(io.BytesIO(buffer.getvalue())) == 3

@@ -14,6 +14,7 @@ import torch
 
 from pyutils.checkpoint._serialization import DamagedCheckpointError, load
 from tests.faults import flip_bit
+from tests.versions import ZIPPED_OR_NOT, needs_old_format
 
 REFUSALS = (DamagedCheckpointError, pickle.UnpicklingError)
 
@@ -31,7 +32,7 @@ class MakesDirectory:
         return self.function, (self.path,)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("zipped", ZIPPED_OR_NOT)
 def test_loads_the_plain_data_of_training_scripts(path, zipped):
     values = [
         argparse.Namespace(lr=0.1, out=pathlib.Path("runs/a")),
@@ -58,6 +59,7 @@ def test_loads_the_plain_data_of_training_scripts(path, zipped):
         (pathlib.Path("a"), rb"PosixPath", b"WindowsPath", "a"),
     ],
 )
+@needs_old_format
 def test_loads_what_other_versions_and_systems_wrote(path, value, pattern, other_name, expected):
     torch.save(value, path, _use_new_zipfile_serialization=False)
     path.write_bytes(re.sub(pattern, other_name, path.read_bytes()))
@@ -65,7 +67,7 @@ def test_loads_what_other_versions_and_systems_wrote(path, value, pattern, other
     assert (loaded.tolist() if isinstance(value, np.ndarray) else str(loaded)) == expected
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("zipped", ZIPPED_OR_NOT)
 @pytest.mark.parametrize("function", [os.mkdir, os.makedirs])
 def test_runs_no_code(path, function, zipped):
     marker = path.with_name("ran")

@@ -45,9 +45,7 @@ def test_freed_or_shrunk_storage(device, backend, dtype, size, offset):
         with pytest.raises(ValueError, match="storage of sample 1 has been freed or shrunk"):
             collate([whole, view])
     if backend != "python":
-        with pytest.raises(
-            ValueError if backend == "python" else OP_ERROR, match="freed or shrunk"
-        ):
+        with pytest.raises(OP_ERROR, match="freed or shrunk"):
             torch.ops.pyutils.pad([whole, view], torch.zeros((), dtype=dtype), True, False, 1)
 
 

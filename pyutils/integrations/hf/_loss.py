@@ -130,7 +130,12 @@ def _run_deferred(head: DeferredHead, forward: Callable[..., Any], args: Any, kw
         is_unneeded = head.fused and isinstance(value, DeferredLogits) and value.is_deferred
         return None if is_unneeded else real(value)
 
-    return map_nested(for_the_caller, output)
+    if not isinstance(output, dict):
+        return map_nested(for_the_caller, output)
+    # In place, since from torch 2.16 dynamo cannot copy a `ModelOutput`.
+    for key, value in list(output.items()):
+        output[key] = map_nested(for_the_caller, value)
+    return output
 
 
 if torch.__version__ < "2.14":
