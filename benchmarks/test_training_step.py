@@ -35,7 +35,7 @@ def use_torchs_best(trainer: demo.Trainer) -> demo.Trainer:
 
 
 def test_language_model(benchmark: BenchmarkFixture) -> None:
-    make = partial(demo.Trainer, *demo.encode(load_sentences(None)), "cpu")
+    make = partial(demo.Trainer, *demo.encode(load_sentences(None)), "cpu", by_tokens=False)
     plain, peer, ours = make(fast=False), use_torchs_best(make(fast=False)), make(fast=True)
     losses = []
     for trainer in (plain, peer, ours):
