@@ -155,6 +155,8 @@ def run(layer: Layer, counted: Tensor, plan: Plan, step: Step) -> Gradients:
             torch.mm(logits, weight, out=grad_input[rows])
         elif plan.wants_input:
             torch.mm(logits, weight, out=features)
+            if stop == tokens:
+                logits = buffer = input.new_empty(0)  # a lone chunk makes room for the gradient
             if start == 0:
                 grad_input = input.new_zeros(input.shape)
             grad_input[rows] = features

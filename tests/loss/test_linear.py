@@ -228,7 +228,11 @@ def test_a_half_precision_weight_needs_only_its_sum_and_its_gradient(device, nat
 
 @pytest.mark.parametrize("drop_ignored", [False, True])
 @pytest.mark.parametrize("tokens", [64, 256])
-def test_few_bfloat16_tokens_need_no_more_memory_than_eager(device, backend, drop_ignored, tokens):
+def test_few_bfloat16_tokens_need_no_more_memory_than_eager(
+    device, backend, drop_ignored, tokens, monkeypatch
+):
+    # On some CPUs oneDNN takes a float32 workspace for each product, and the peak would be that.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     inputs = layer(device, (tokens,), 128, 4008, torch.bfloat16)[:2]
     target = torch.randint(4008, (tokens,), device=device)
     target[-1] = -100
