@@ -69,6 +69,8 @@ def check_beside(torch: str, wheel: Path, tests: Path, folder: Path) -> None:
     run(*UV, "venv", "--python", sys.executable, venv, cwd=folder)
     run(*UV, "pip", "install", "--python", python, torch, wheel, *TEST_TOOLS, cwd=folder)
     bare = {"PATH": str(python.parent), "PYUTILS_BACKEND": "native", "OMP_WAIT_POLICY": "passive"}
+    # uv compiles no bytecode, so without this every process would compile torch again.
+    bare["PYTHONDONTWRITEBYTECODE"] = ""
     run(python, "-m", "pyutils", cwd=folder, **bare)
     selection = ["--device", "cpu", "--without-optional-packages", "-m", MARKERS, *KERNEL_TESTS]
     run(python, "-m", "pytest", "-q", "-n", "2", *selection, cwd=tests, **bare)
