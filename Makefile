@@ -65,7 +65,8 @@ $(VENV)/.built-for-cpu: $(SOURCES) | $(VENV)/.created
 	PYUTILS_CUDA=$${PYUTILS_CUDA:-off} $(INSTALL) --no-build-isolation --editable .
 	touch $@
 
-# The build folder is kept, so installing an extra compiles nothing again.
+# The build folder is kept, so installing an extra compiles nothing again. Naming torch stops the
+# newest torchvision from replacing it.
 $(VENV)/.extra-%: pyproject.toml | $(VENV)/.built
-	$(INSTALL) --no-build-isolation --editable ".[$*]"
+	$(INSTALL) --no-build-isolation --editable ".[$*]" "$(TORCH)"
 	touch $@
