@@ -130,6 +130,15 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _forget_accelerates_state():
+    """It keeps the first Accelerator's device and precision for the life of the process."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
+
+
 @pytest.fixture
 def _selected_kernels(_kernels, monkeypatch):
     if _kernels == "python":

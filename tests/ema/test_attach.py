@@ -36,12 +36,8 @@ def train_with_accelerate(fused, scaled):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_accelerate_with_accumulation_and_skipped_steps(fused):
-    accelerate = pytest.importorskip("accelerate")
-    try:
-        plain, scaled = (train_with_accelerate(fused, scaled) for scaled in (False, True))
-    finally:
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-        accelerate.state.GradientState._reset_state()
+    pytest.importorskip("accelerate")
+    plain, scaled = (train_with_accelerate(fused, scaled) for scaled in (False, True))
     assert plain == [(0, 8), (1, 7), (1, 7), (2, 5.5), (2, 5.5), (3, 3.75)]
     assert scaled == [(0, 8), (1, 7), (1, 7), (1, 7), (1, 7), (2, 5.5)]
 
