@@ -18,6 +18,7 @@ from pyutils.checkpoint._loading import load_state as load_state
 from pyutils.checkpoint._optimizers import load_optimizer as load_optimizer
 from pyutils.checkpoint._pretrained import load_pretrained_weights
 from pyutils.checkpoint._serialization import DamagedCheckpointError, safe_torch_load
+from pyutils.checkpoint._serialization import is_archive as is_archive
 from pyutils.checkpoint._serialization import save_atomically as save_atomically
 from pyutils.checkpoint._serialization import why_refused as why_refused
 from pyutils.checkpoint._serialization import write_weights as write_weights

@@ -166,6 +166,12 @@ class _Reader:
             raise
 
 
+def is_archive(path: StrPath) -> bool:
+    """Whether `load` checks this file's CRCs. Unlike ``zipfile.is_zipfile``, it hides no error."""
+    with _open_to_read(path) as file:
+        return file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
+
+
 def _is_safetensors(head: bytes) -> bool:
     # Such a file starts with the 64-bit length of a JSON object, which is far below 4 GiB.
     return head[4:9] == b"\0\0\0\0{"

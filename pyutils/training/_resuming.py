@@ -4,7 +4,6 @@ import numbers
 import pickle
 import re
 import warnings
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,13 @@ from torch import nn
 
 from pyutils._core.paths import as_path
 from pyutils._core.ranks import gather_results
-from pyutils.checkpoint import DamagedCheckpointError, load_dict, load_optimizer, load_state
+from pyutils.checkpoint import (
+    DamagedCheckpointError,
+    is_archive,
+    load_dict,
+    load_optimizer,
+    load_state,
+)
 from pyutils.training._averages import load_average
 from pyutils.training._download import load_from_url
 
@@ -69,7 +74,7 @@ def _read_newest(args: Any) -> Checkpoint:
             try:
                 found.update(_read(path))
             except (DamagedCheckpointError, pickle.UnpicklingError) as error:
-                if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(path):
+                if isinstance(error, pickle.UnpicklingError) and is_archive(path):
                     raise  # It is whole, and holds a class that the user may yet allow.
                 warnings.warn(f"Passing over a damaged checkpoint: {error}", stacklevel=5)
             else:

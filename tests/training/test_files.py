@@ -1,8 +1,10 @@
 """``save_model``, ``load_model`` and ``auto_load_model``."""
 
+import errno
 import functools
 import hashlib
 import http.server
+import itertools
 import pickle
 import threading
 from argparse import Namespace
@@ -16,7 +18,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import pyutils
 from pyutils import auto_load_model, load_model, safe_torch_load, save_model
-from tests.faults import names
+from tests.faults import Disk, names
 from tests.ranks import rank_outcomes
 
 
@@ -120,6 +122,20 @@ def test_a_file_that_will_not_load_warns_and_replaces_no_other(tmp_path):
     assert names(tmp_path) == ["checkpoint-0.pth", "checkpoint-1.pth"]
     with pytest.raises(pickle.UnpicklingError, match="Fraction"):
         Run(tmp_path, auto_resume=True).load()
+
+
+def test_no_read_error_makes_a_refused_file_pass_for_damaged(tmp_path):
+    run = Run(tmp_path).save(0)
+    run.args.ratio = Fraction(1, 3)
+    with pytest.warns(UserWarning, match="Fraction"):
+        run.save(1)
+    for call in itertools.count():
+        disk = Disk(tmp_path, fail_at=call, error=errno.EIO, reads=True)
+        with disk.watching(), pytest.raises((OSError, pickle.UnpicklingError)) as raised:
+            Run(tmp_path, auto_resume=True).load()
+        assert isinstance(raised.value, OSError) == disk.failed
+        if not disk.failed:
+            break
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-99], lambda _: b"", lambda _: b"\0" * 999])
