@@ -69,7 +69,8 @@ def test_a_library_that_does_not_load_is_explained(tmp_path):
 
 @pytest.fixture
 def sources(tmp_path):
-    left_out = shutil.ignore_patterns(".*", "build", "*.so", "_build.json", "*.egg-info", "tests")
+    built = ("build", "dist", "*.so", "_build.json", "*.egg-info")
+    left_out = shutil.ignore_patterns(".*", "tests", *built)
     return shutil.copytree(ROOT, tmp_path / "sources", ignore=left_out)
 
 
