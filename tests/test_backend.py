@@ -69,19 +69,26 @@ def test_a_library_that_does_not_load_is_explained(tmp_path):
 
 @pytest.fixture
 def sources(tmp_path):
-    built = ("build", "dist", "*.so", "_build.json", "*.egg-info")
-    left_out = shutil.ignore_patterns(".*", "tests", *built)
+    left_out = shutil.ignore_patterns(".*", "build", "*.so", "_build.json", "*.egg-info", "tests")
     return shutil.copytree(ROOT, tmp_path / "sources", ignore=left_out)
 
 
 BUILD_WHEEL = ("-m", "build", "--wheel", "--no-isolation", "--skip-dependency-check")
 
 
+def modules_under(folder):
+    return {path.relative_to(folder) for path in folder.glob("pyutils/**/*.py")}
+
+
 def test_with_no_compiler_it_installs_and_warns_once(sources, tmp_path):
-    output_of(*BUILD_WHEEL, cwd=sources, CXX="no-such-compiler", PYUTILS_CUDA="auto")
-    site = tmp_path / "site"
-    with zipfile.ZipFile(next(sources.glob("dist/*.whl"))) as wheel:
+    # The checkout's dist/ may hold an earlier wheel, with kernels.
+    wheels, site = tmp_path / "wheels", tmp_path / "site"
+    command = (*BUILD_WHEEL, "--outdir", str(wheels))
+    output_of(*command, cwd=sources, CXX="no-such-compiler", PYUTILS_CUDA="auto")
+    with zipfile.ZipFile(next(wheels.glob("*.whl"))) as wheel:
         wheel.extractall(site)
+    # An editable install would supply any module that the wheel lacks.
+    assert modules_under(site) == modules_under(ROOT)
     loss, warning = output_of("-c", USE_EVERY_KERNEL, cwd=site, PYUTILS_BACKEND="auto").splitlines()
     assert loss == "0.50761" and "no C++ compiler" in warning and "reinstall" in warning
     strict = run_python("-c", USE_EVERY_KERNEL, cwd=site, PYUTILS_BACKEND="native")
