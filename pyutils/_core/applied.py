@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 class Applicable:
     """Something that can put other values into a model's weights for a while."""
 
-    def _lifted(self) -> AbstractContextManager[object]:
+    def _unapplied(self) -> AbstractContextManager[object]:
         """A block in which the model has its own weights, whether or not this is applied."""
         raise NotImplementedError
 
@@ -18,5 +18,5 @@ def trained_weights(objects: Iterable[object]) -> Iterator[None]:
     with ExitStack() as stack:
         for candidate in objects:
             if isinstance(candidate, Applicable):
-                stack.enter_context(candidate._lifted())
+                stack.enter_context(candidate._unapplied())
         yield

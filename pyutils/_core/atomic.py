@@ -6,13 +6,13 @@ import re
 import shutil
 import stat
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from pyutils._core.paths import StrPath
+from pyutils._core.warnings import warn
 
 if sys.platform != "win32":
     import fcntl
@@ -83,10 +83,9 @@ class Replacement:
     def _copy_into_place(self) -> None:
         self.file.close()  # A bucket lets a file be read only once it is closed.
         if self._old is not None:
-            warnings.warn(
+            warn(
                 f"This file system cannot rename, so {self._name} is overwritten in place, and a "
                 "kill can leave it cut short. Save under new names, or use a Checkpointer.",
-                stacklevel=1,
             )
         try:
             with open(self._contents, "rb") as source, open(self._target, "wb") as target:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyutils._core.sharding import is_sharded
+from pyutils._core.sharding import is_dtensor
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
@@ -18,7 +18,7 @@ def as_numpy(obj: Any) -> Any:
     float32. Strings and bytes are leaves.
     """
     if isinstance(obj, torch.Tensor):
-        if type(obj) is not torch.Tensor and is_sharded(obj):
+        if type(obj) is not torch.Tensor and is_dtensor(obj):
             raise TypeError("as_numpy cannot join a DTensor: call its full_tensor() on every rank")
         tensor = obj.detach().to_dense()
         if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:

@@ -2,8 +2,9 @@
 
 import os
 import re
-import warnings
 from pathlib import Path
+
+from pyutils._core.warnings import warn
 
 StrPath = str | os.PathLike[str]
 
@@ -41,5 +42,5 @@ def as_path(value: StrPath, argument: str) -> Path:
     else:
         return expanded
     found = literal.absolute()
-    warnings.warn(f"{argument}={text!r} is taken to mean {found}. {advice}", stacklevel=3)
+    warn(f"{argument}={text!r} is taken to mean {found}. {advice}")
     return found

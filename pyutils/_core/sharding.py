@@ -11,7 +11,7 @@ from torch import Tensor, nn
 _SHARDING = operator.attrgetter("device_mesh", "placements", "shape")
 
 
-def is_sharded(tensor: object) -> bool:
+def is_dtensor(tensor: object) -> bool:
     return isinstance(tensor, _sharded_type())
 
 
@@ -21,9 +21,9 @@ def sharded_modules(model: nn.Module) -> list[Any]:
     return [m for m in model.modules() if isinstance(m, fsdp.FSDPModule)] if fsdp else []
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """Return ``tensor`` with its shards joined, which is a collective, or else as it is."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
 
 def shardings(tensors: Iterable[object]) -> list[object]:
@@ -39,11 +39,11 @@ def sharded_alike(first: object, second: object) -> bool:
 
 def sharded_like(value: Any, like: Any) -> Tensor:
     """Return ``value`` split across ranks as ``like`` is. Joining shards is a collective."""
-    if is_sharded(value):
+    if is_dtensor(value):
         if sharded_alike(value, like):
             return value
         value = value.full_tensor()
-    if not is_sharded(like):
+    if not is_dtensor(like):
         return value
     return torch.distributed.tensor.distribute_tensor(
         value.detach(), like.device_mesh, like.placements, src_data_rank=None
@@ -54,7 +54,7 @@ def sharded_like(value: Any, like: Any) -> Tensor:
 def local_shards(destination: Any, source: Any) -> tuple[Tensor, Tensor]:
     """This rank's part of ``destination``, and the part of ``source`` that matches it."""
     source = sharded_like(source, destination)
-    if is_sharded(destination):
+    if is_dtensor(destination):
         return destination.to_local(), source.to_local()
     return destination, source
 

@@ -7,12 +7,13 @@ import functools
 import itertools
 import operator
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from pyutils._core.warnings import PyutilsRuntimeWarning, warn
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -167,7 +168,7 @@ def _knows_dtensors() -> bool:
     known = _has(*DTENSOR_NAMES)
     if not known:
         message = f"pyutils takes slower paths for DTensors on torch {torch.__version__}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warn(message, PyutilsRuntimeWarning)
     return known
 
 

@@ -1,7 +1,6 @@
 """The thread that writes a background save, and the process group that it talks through."""
 
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +10,7 @@ import torch.distributed as dist
 
 from pyutils._core.ranks import Group, gather_objects, get_world_size, is_enabled
 from pyutils._core.torch_compat import group_timeout
+from pyutils._core.warnings import warn
 
 
 class Background:
@@ -106,4 +106,4 @@ def _destroy(group: Group) -> None:
 
 def _warn_of_unseen(errors: list[BaseException]) -> None:
     for error in errors:
-        warnings.warn(f"A background save failed and nobody waited for it: {error}", stacklevel=1)
+        warn(f"A background save failed and nobody waited for it: {error}")

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from pyutils._core.serialization import DamagedCheckpointError
 from pyutils.checkpoint._manifest import Manifest, NewerFormatError, has_manifest
-from pyutils.checkpoint._serialization import DamagedCheckpointError
 
 Best = Literal["min", "max"]
 

@@ -6,7 +6,6 @@ import importlib
 import math
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -18,6 +17,7 @@ from pyutils._core.applied import trained_weights
 from pyutils._core.checks import check_choice, check_int, check_number
 from pyutils._core.paths import StrPath, as_path
 from pyutils._core.ranks import Group, exchange_device, get_rank, get_world_size
+from pyutils._core.warnings import warn
 from pyutils.checkpoint import _frozen, _objects
 from pyutils.checkpoint._background import Background
 from pyutils.checkpoint._catalog import Checkpoint, candidates, list_checkpoints, list_directory
@@ -289,7 +289,7 @@ class Checkpointer:
     def _warn_of_refusal(self, reason: str) -> None:
         if reason != self._last_refusal:
             kept = "The last checkpoint that loads safely is not pruned."
-            warnings.warn(f"The new checkpoint holds {reason} {kept}", stacklevel=1)
+            warn(f"The new checkpoint holds {reason} {kept}")
             self._last_refusal = reason
 
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from pyutils._core.paths import as_path
+from pyutils._core.serialization import DamagedCheckpointError
 from pyutils.checkpoint._catalog import is_gone, list_directory
 from pyutils.checkpoint._export import export_weights
 from pyutils.checkpoint._manifest import NewerFormatError
 from pyutils.checkpoint._ranks import Ranks
 from pyutils.checkpoint._reading import verify
-from pyutils.checkpoint._serialization import DamagedCheckpointError
 
 _ROW = "{:<28} {:>10} {:>12} {:>6} {:>11}  {}"
 

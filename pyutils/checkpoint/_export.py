@@ -2,7 +2,6 @@
 
 import functools
 import pickle
-import warnings
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -14,13 +13,14 @@ from torch import Tensor
 
 from pyutils._core.checks import check_choice, check_int
 from pyutils._core.paths import StrPath, as_path
+from pyutils._core.serialization import DamagedCheckpointError, write_weights
 from pyutils._core.torch_compat import LAYER_VERSIONS
+from pyutils._core.warnings import warn
 from pyutils._core.wrappers import match_names, strip_inner_wrappers
 from pyutils.checkpoint._catalog import Best, Entry, candidates, list_directory
 from pyutils.checkpoint._manifest import MANIFEST, Manifest
 from pyutils.checkpoint._ranks import Ranks, check_has, load_rank_file
 from pyutils.checkpoint._reading import check_which, read_first_sound, verify
-from pyutils.checkpoint._serialization import DamagedCheckpointError, write_weights
 from pyutils.checkpoint._tree import is_dense, replace_leaves, snapshot, tied_names
 
 
@@ -82,7 +82,7 @@ def _recorded_direction(directory: Path) -> Best:
             break
     if candidates(directory, "best", "min")[0] != candidates(directory, "best", "max")[0]:
         message = f"{directory} does not record which metric is best, so the lowest is taken"
-        warnings.warn(f"{message}. Pass best='min' or best='max'.", stacklevel=3)
+        warn(f"{message}. Pass best='min' or best='max'.")
     return "min"
 
 

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from pyutils._core.sharding import is_sharded
+from pyutils._core.serialization import DamagedCheckpointError
+from pyutils._core.sharding import is_dtensor
 from pyutils._core.wrappers import match_names
 from pyutils.checkpoint._catalog import list_directory
 from pyutils.checkpoint._digests import digests
 from pyutils.checkpoint._manifest import Manifest
 from pyutils.checkpoint._ranks import load_rank_file
-from pyutils.checkpoint._serialization import DamagedCheckpointError
 from pyutils.checkpoint._tree import is_dense
 
 # By a weight's name in the state dict.
@@ -89,7 +89,7 @@ def _digests_of(values: Mapping[str, Any]) -> Digests:
 
 
 def _gather(value: Any) -> Any:
-    if not is_sharded(value) or value.is_meta:
+    if not is_dtensor(value) or value.is_meta:
         return value
     with torch.no_grad():
         return value.to(value.device_mesh.device_type).full_tensor()

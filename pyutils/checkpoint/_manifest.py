@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from pyutils._core.atomic import errors_naming, sync_file
-from pyutils.checkpoint._serialization import (
+from pyutils._core.serialization import (
     READ_SIZE,
     DamagedCheckpointError,
     unmasked_write_errors,

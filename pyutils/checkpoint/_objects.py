@@ -9,11 +9,12 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from pyutils._core import optimizers as _optimizers
 from pyutils._core.nested import KeyPath, leaves_by_path, map_by_path
 from pyutils._core.random_state import get_random_state
+from pyutils._core.state_dicts import load_state
 from pyutils._core.wrappers import unwrap
-from pyutils.checkpoint import _data_loaders, _optimizers
-from pyutils.checkpoint._loading import load_state
+from pyutils.checkpoint import _data_loaders
 
 
 def check_objects(objects: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pyutils._core.serialization import DamagedCheckpointError, why_refused
 from pyutils.checkpoint._catalog import Best, Entry, best_first
 from pyutils.checkpoint._manifest import Manifest, NewerFormatError
-from pyutils.checkpoint._serialization import DamagedCheckpointError, why_refused
 
 # An empty file in a checkpoint that failed verification, so that later runs keep it too.
 _DAMAGED = "damaged"

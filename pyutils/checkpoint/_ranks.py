@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import torch
 
 from pyutils._core.nested import KeyPath, leaves_by_path, map_by_path
+from pyutils._core.optimizers import is_zero
 from pyutils._core.ranks import Group, gather_results
-from pyutils._core.sharding import is_sharded
+from pyutils._core.serialization import load
+from pyutils._core.sharding import is_dtensor
 from pyutils.checkpoint._manifest import FORMAT, Checksums, create_file
-from pyutils.checkpoint._optimizers import is_zero
-from pyutils.checkpoint._serialization import load
 from pyutils.checkpoint._tree import replace_leaves
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ def rank_file(directory: Path, rank: int) -> Path:
 def sharded_tensors(states: Mapping[str, Any]) -> dict[KeyPath, Any]:
     if "torch.distributed.tensor" not in sys.modules:
         return {}
-    return {path: value for path, value in leaves_by_path(states) if is_sharded(value)}
+    return {path: value for path, value in leaves_by_path(states) if is_dtensor(value)}
 
 
 def write_rank_file(path: Path, contents: dict[str, Any], sharded: dict[str, KeyPath]) -> Checksums:

@@ -1,16 +1,16 @@
 """Finding the checkpoint to load: the first in line that passes verification."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pyutils._core.checks import check_int
+from pyutils._core.serialization import DamagedCheckpointError
+from pyutils._core.warnings import warn
 from pyutils.checkpoint._catalog import Entry, is_gone
 from pyutils.checkpoint._manifest import Manifest
 from pyutils.checkpoint._ranks import Ranks
-from pyutils.checkpoint._serialization import DamagedCheckpointError
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ def read_first_sound(
         else:
             for problem in problems:
                 message = f"Passing over a damaged checkpoint for step {manifest.step}: {problem}"
-                warnings.warn(message, stacklevel=3)
+                warn(message)
             return result
     if problems:
         raise DamagedCheckpointError(

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,9 +10,11 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from pyutils._core import optimizers as _optimizers
 from pyutils._core.random_state import get_random_state, set_random_state
+from pyutils._core.warnings import warn
 from pyutils._core.wrappers import match_names
-from pyutils.checkpoint import _data_loaders, _frozen, _optimizers
+from pyutils.checkpoint import _data_loaders, _frozen
 from pyutils.checkpoint._catalog import saved_after
 from pyutils.checkpoint._manifest import Manifest
 from pyutils.checkpoint._objects import live_states, load_object, of_type
@@ -56,7 +57,7 @@ class Restoration:
                 live = self._live.get(name, {})
                 self._frozen[name], differing[name] = _frozen.compare(live, left_out)
         for note in self._ways_to_differ():
-            warnings.warn(note, stacklevel=3)
+            warn(note)
 
         undo: Undo = []
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pyutils._core.nested import KeyPath, map_by_path, map_nested
-from pyutils._core.sharding import is_sharded
+from pyutils._core.sharding import is_dtensor
 
 
 def replace_leaves(tree: Any, values: Mapping[KeyPath, Any]) -> Any:
@@ -28,7 +28,7 @@ def snapshot(tree: Any, *, pinned: bool = False) -> Any:
         if value.is_meta:
             return value
         if (key := memory_key(value)) not in tied:
-            if overlaps := pinned and value.is_cuda and (is_dense(value) or is_sharded(value)):
+            if overlaps := pinned and value.is_cuda and (is_dense(value) or is_dtensor(value)):
                 gpus.add(value.device)
             tied[key] = value.detach().to("cpu", copy=True, non_blocking=overlaps)
         return tied[key]
@@ -50,7 +50,7 @@ def tied_names(state: Mapping[str, Any]) -> list[list[str]]:
     """Return the groups of names in a state dict that stand for one tensor."""
     names: dict[Hashable, list[str]] = {}
     for name, value in state.items():
-        local = value.to_local() if is_sharded(value) else value
+        local = value.to_local() if is_dtensor(value) else value
         if is_dense(local) and local.numel():
             names.setdefault(memory_key(local), []).append(name)
     return [group for group in names.values() if len(group) > 1]

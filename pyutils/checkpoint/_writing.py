@@ -1,10 +1,10 @@
 """One save, from the captured state to the finished checkpoint."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from pyutils._core.nested import KeyPath, leaves_by_path
+from pyutils._core.warnings import warn
 from pyutils.checkpoint._digests import digests
 from pyutils.checkpoint._manifest import Checksums, Manifest
 from pyutils.checkpoint._pruning import why_file_is_refused
@@ -77,7 +77,7 @@ def write_checkpoint(
             store.prune()
         except OSError as error:
             message = f"Step {step} is saved, but an old checkpoint remains: {error}"
-            warnings.warn(message, stacklevel=1)
+            warn(message)
 
     if "shared" not in contents:
         leave_out_shared(contents, ranks)

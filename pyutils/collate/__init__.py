@@ -3,7 +3,7 @@
 from pyutils.collate._collate_fn import collate_fn
 from pyutils.collate._pack_collator import PackCollator
 from pyutils.collate._pad_collator import PadCollator
-from pyutils.collate._pad_sequence import pad_sequence
+from pyutils.collate._pad_sequence import pad_sequence as pad_sequence
 from pyutils.collate._sampler import TokenBatchSampler
 
-__all__ = ["PackCollator", "PadCollator", "TokenBatchSampler", "collate_fn", "pad_sequence"]
+__all__ = ["PackCollator", "PadCollator", "TokenBatchSampler", "collate_fn"]

@@ -1,4 +1,3 @@
-import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
@@ -7,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pyutils._core.nested import Kind, classify, with_fields
+from pyutils._core.warnings import warn
 from pyutils.collate._joiner import Joiner
 from pyutils.collate._layout import NO_LIMIT, Join, Layout
 from pyutils.collate._options import LAYOUT_OPTIONS, Keys, by_path, read_keys, read_option
@@ -281,11 +281,10 @@ class PadCollator:
             else:
                 continue
             self._warned = True
-            warnings.warn(
+            warn(
                 f"{option}={getattr(layout, option)} also changes dimension {layout.dim} of "
                 f"{name_field(path)}, which has {ranks[path]} dimensions. To choose the fields, "
                 f"pass {option}={{key: value}}.",
-                stacklevel=3,
             )
             return
 

@@ -1,6 +1,5 @@
 import itertools
 import os
-import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from torch.utils.data import Sampler
 
 from pyutils._core import ranks
 from pyutils._core.checks import check_int
+from pyutils._core.warnings import warn
 from pyutils.collate._batch_plan import Plan, make_plan
 from pyutils.collate._layout import NO_LIMIT, as_count
 
@@ -150,10 +150,9 @@ class TokenBatchSampler(Sampler[list[int]]):
             rest = self._whole_plan().after(self._start)
             self._dealt = rest.fill_to_multiple(self._world_size * self._accumulation)
             if repeats := len(self._dealt.order) - len(rest.order):
-                warnings.warn(
+                warn(
                     f"{len(rest.order)} samples cannot give {self._world_size} ranks a multiple of "
                     f"{self._accumulation} batches each, so the epoch has {repeats} repeats",
-                    stacklevel=3,
                 )
         return self._dealt
 
@@ -197,10 +196,9 @@ def _find_place(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if world_size is None:
         world_size = ranks.get_world_size()
         if not ranks.is_enabled() and os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
-            warnings.warn(
+            warn(
                 "WORLD_SIZE is set but no process group is running, so every process gets every "
                 "batch. Make the sampler after init_process_group, or pass rank and world_size.",
-                stacklevel=3,
             )
     world_size = as_count(world_size, "world_size")
     if rank is None and world_size > 1:

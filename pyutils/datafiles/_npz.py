@@ -4,7 +4,6 @@ import errno
 import os
 import re
 import shutil
-import warnings
 import weakref
 import zipfile
 from contextlib import ExitStack, nullcontext, suppress
@@ -15,6 +14,7 @@ import numpy as np
 from pyutils._core.atomic import Replacement, errors_naming
 from pyutils._core.checks import check_choice
 from pyutils._core.paths import StrPath, as_path
+from pyutils._core.warnings import warn
 
 _POSITIONAL_NAME = re.compile(r"arr_([0-9]+)\.npy")
 
@@ -95,7 +95,7 @@ class IncrementalNPZ:
         name = f"{key}.npy"
         index = self.zip.NameToInfo
         if name in index:
-            warnings.warn(f"Replacing the array {key!r}, which was already saved", stacklevel=3)
+            warn(f"Replacing the array {key!r}, which was already saved")
         previous = index.pop(name, None)
         try:
             with (

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch.distributed
 
-from pyutils._core.ranks import get_rank, get_world_size, is_enabled, is_main_process
+from pyutils._core.ranks import get_rank, get_world_size, is_enabled as is_enabled, is_main_process
 from pyutils.dist._batch_sizes import (
     get_effective_batch_size,
     get_effective_num_gpus,
@@ -35,7 +35,6 @@ __all__ = [
     "get_world_size",
     "init_distributed_mode",
     "is_dist_avail_and_initialized",
-    "is_enabled",
     "is_main_process",
     "reduce_dict",
     "setup_for_distributed",

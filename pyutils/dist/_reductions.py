@@ -22,7 +22,7 @@ from pyutils._core.ranks import (
     get_world_size,
     is_enabled,
 )
-from pyutils._core.sharding import is_sharded, whole
+from pyutils._core.sharding import is_dtensor, full_tensor
 from pyutils._core.types import FloatOrTensor
 
 
@@ -38,7 +38,7 @@ def all_reduce_mean(x: FloatOrTensor, *, group: Group = None) -> FloatOrTensor:
     """Return the mean of ``x`` over ranks as a Python float. One process gets ``x`` itself."""
     if get_world_size(group) == 1:
         return x
-    x = whole(x)
+    x = full_tensor(x)
     values = gather_results(
         lambda: _as_float("x", x), group, call="all_reduce_mean", device=exchange_device([x])
     )
@@ -106,7 +106,7 @@ def gather_score(x: FloatOrTensor, n: FloatOrTensor, *, group: Group = None) -> 
     """
     if not is_enabled():
         return x
-    x, n = whole(x), whole(n)
+    x, n = full_tensor(x), full_tensor(n)
 
     def weigh() -> tuple[float, float]:
         weight = _as_float("n", n)
@@ -159,8 +159,8 @@ def _gather_shares(
     if isinstance(values, Mapping):  # Or else `pack` raises, on every rank.
         device = exchange_device(values.values())
         # Joining shards is a collective, so all ranks must go in one order.
-        if sharded := [key for key, value in values.items() if is_sharded(value)]:
-            values = {**values, **{key: whole(values[key]) for key in sorted_keys(sharded)}}
+        if sharded := [key for key, value in values.items() if is_dtensor(value)]:
+            values = {**values, **{key: full_tensor(values[key]) for key in sorted_keys(sharded)}}
     by_key: dict[Any, dict[int, _Share]] = {}
     for rank, shares in enumerate(
         gather_results(lambda: pack(values), group, call=call, device=device)

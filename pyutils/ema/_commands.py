@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pyutils._core.paths import as_path
-from pyutils.checkpoint import write_weights
+from pyutils._core.serialization import write_weights
 from pyutils.ema._reconstruct import reconstruct
 from pyutils.ema._snapshots import Snapshot
 

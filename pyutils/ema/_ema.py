@@ -1,6 +1,5 @@
 """An exponential moving average of a model's weights."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from pyutils._core.checks import check_choice, check_int, check_number
-from pyutils._core.sharding import is_sharded, local_shards, whole
+from pyutils._core.sharding import full_tensor, is_dtensor, local_shards
+from pyutils._core.warnings import warn
 from pyutils._core.wrappers import match_names
 from pyutils.ema._format import AverageFormat, overwrite
 from pyutils.ema._model_tensors import ModelTensors, some
@@ -113,10 +113,9 @@ class EMA(Tracker):
         overwrite((weights, self.shadow))
         torch.autograd.graph.increment_version(weights.values())
         if left := self._left_different(target, weights):
-            warnings.warn(
+            warn(
                 f"copy_to did not write {some(left)}, which the EMA does not track, so this model "
                 "is not the averaged one. Load ema.model_state_dict() into it instead",
-                stacklevel=2,
             )
 
     def model_state_dict(self) -> dict[str, Tensor]:
@@ -127,13 +126,13 @@ class EMA(Tracker):
         weights = self._aligned_weights()
         averages = {id(weight): self.shadow[name] for name, weight in weights.items()}
         state = self._model_state(weights)
-        gather = any(map(is_sharded, state.values()))
+        gather = any(map(is_dtensor, state.values()))
         copies: dict[int, Tensor] = {}
         for value in state.values():
             if isinstance(value, Tensor) and id(value) not in copies:
                 source = averages.get(id(value), value).detach()
-                if is_sharded(source):  # An offloaded shard must go back to be gathered.
-                    source = whole(source.to(value.device))
+                if is_dtensor(source):  # An offloaded shard must go back to be gathered.
+                    source = full_tensor(source.to(value.device))
                 device = "cpu" if gather else value.device
                 copies[id(value)] = source.to(device, value.dtype, copy=True)
         return {name: copies.get(id(value), value) for name, value in state.items()}
@@ -156,7 +155,7 @@ class EMA(Tracker):
         if missing := [name for name, weight in targets.items() if id(weight) not in found]:
             raise ValueError(f"the weights lack {some(missing)}; they have {some(saved)}")
         if unexpected := sorted(saved.keys() - matches.values()):
-            warnings.warn(f"the model has no {some(unexpected)}: not loaded", stacklevel=2)
+            warn(f"the model has no {some(unexpected)}: not loaded")
         overwrite((self.shadow, {name: found[id(weight)] for name, weight in targets.items()}))
         self.num_updates, self._last_decay = count, None
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pyutils._core.checks import check_choice, check_int, check_number
 from pyutils._core.paths import StrPath, as_path
 from pyutils._core.ranks import exchange_device, gather_results, get_world_size, is_main_process
-from pyutils._core.sharding import is_sharded, local_shards, whole
+from pyutils._core.sharding import full_tensor, is_dtensor, local_shards
 from pyutils.ema import _snapshots
 from pyutils.ema._format import AverageFormat
 from pyutils.ema._model_tensors import some
@@ -105,7 +105,7 @@ class PostHocEMA(Tracker):
             return None
         weights = self._aligned_weights()
         state = self._model_state(weights)
-        sharded = [value for value in state.values() if is_sharded(value)]
+        sharded = [value for value in state.values() if is_dtensor(value)]
         if any(value.device_mesh.size() < get_world_size() for value in sharded):
             raise RuntimeError("snapshot() needs the whole model sharded over all ranks")
         averages, checksum = self._gather_averages()
@@ -163,7 +163,7 @@ class PostHocEMA(Tracker):
         checksum = 0
         for stored, shadow in zip(averages, self._shadows, strict=True):
             for name, average in shadow.items():
-                value = _narrow(name, whole(average), self._snapshot_dtype).cpu()
+                value = _narrow(name, full_tensor(average), self._snapshot_dtype).cpu()
                 checksum = _snapshots.checksum(value, checksum)
                 if is_main_process():
                     stored[name] = value
@@ -212,5 +212,5 @@ def _narrow(name: str, average: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _to_rank_zero(tensor: Tensor) -> Tensor:
     """Rank 0 gets the whole tensor on the CPU. The others only help to gather it."""
-    tensor = whole(tensor.detach())
+    tensor = full_tensor(tensor.detach())
     return tensor.to("cpu" if is_main_process() else "meta")

@@ -1,6 +1,5 @@
 """Mixes a post-hoc EMA's snapshots into an average of any width."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from pyutils._core.checks import check_number
 from pyutils._core.paths import StrPath, as_path
+from pyutils._core.warnings import warn
 from pyutils.ema import _snapshots
 from pyutils.ema._model_tensors import some
 from pyutils.ema._profiles import Profile, check_width, exponent_of, fit
@@ -57,11 +57,10 @@ def reconstruct(
     noise = _FLOAT16_NOISE if is_coarse else _NOISE
     shares, error = fit(stored, Profile(time, exponent_of(sigma_rel)), noise)
     if error > LARGEST_QUIET_ERROR:
-        warnings.warn(
+        warn(
             f"The snapshots in {directory} cannot give the width {sigma_rel:g} at time {time:g}: "
             f"the error is {error:.2f}. Choose a width nearer to {tuple(widths)}, or take "
             "snapshots more often",
-            stacklevel=3,
         )
 
     untracked = _read_untracked(directory, contents["untracked"])
@@ -144,10 +143,9 @@ def _read_untracked(directory: Path, checksums: Sequence[Mapping[str, int]]) -> 
         if absent := [key for key in expected if key not in file["tensors"]]:
             raise ValueError(f"{directory / name} lacks {some(absent)}: it is another run's")
         if changed := [key for key in expected if file["checksums"][key] != expected[key]]:
-            warnings.warn(
+            warn(
                 f"{some(changed)} changed after that time. Parameters with no average are stored "
                 "once, so the result has their latest values",
-                stacklevel=4,
             )
         tensors |= {k: v for k, v in file["tensors"].items() if k in expected or k not in tensors}
     return tensors

@@ -4,7 +4,6 @@ import itertools
 import pickle
 import re
 import shutil
-import warnings
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +13,8 @@ import torch
 from torch import Tensor
 
 from pyutils._core.atomic import make_directories, sync_directory
-from pyutils.checkpoint import safe_torch_load, save_atomically
+from pyutils._core.serialization import safe_torch_load, save_atomically
+from pyutils._core.warnings import warn
 
 FORMAT = 1
 # Parameters with no average. Frozen ones are kept apart, as they are large and seldom change.
@@ -110,8 +110,7 @@ def _set_aside_others(directory: Path, own: Collection[Snapshot]) -> None:
     if len(others) == len(snapshots):  # They may be another model's.
         for name in untracked:
             (directory / name).unlink()
-    warnings.warn(
+    warn(
         f"{len(others)} of the snapshots in {directory}, from time {others[0].time:g} on, do not "
         f"lead up to this run's averages. They have been moved to {folder.name}",
-        stacklevel=1,
     )

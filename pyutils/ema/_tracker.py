@@ -1,7 +1,6 @@
 """Keeps averages of a model's tensors in step with the model, however that changes."""
 
 import operator
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -13,7 +12,8 @@ from torch.utils.hooks import RemovableHandle
 
 from pyutils._core import torch_compat
 from pyutils._core.applied import Applicable
-from pyutils._core.sharding import is_sharded
+from pyutils._core.sharding import is_dtensor
+from pyutils._core.warnings import warn
 from pyutils._core.wrappers import match_names
 from pyutils.ema._format import AverageFormat, overwrite
 from pyutils.ema._model_tensors import ModelTensors, find_ties, is_derived, some
@@ -86,11 +86,10 @@ class Tracker(Applicable):
 
     def _warn_if_applied(self) -> None:
         if self.backup is not None:
-            warnings.warn(
+            warn(
                 "state_dict() was called while the average is applied. The model now holds the "
                 "average too, so a checkpoint of the two lacks the trained weights: save after "
                 "restoring them, or with a Checkpointer",
-                stacklevel=3,
             )
 
     def _average(self, decays: Decays) -> None:
@@ -146,7 +145,7 @@ class Tracker(Applicable):
         self.backup = None
 
     @contextmanager
-    def _lifted(self) -> Iterator[None]:
+    def _unapplied(self) -> Iterator[None]:
         if self.backup is None:
             yield
             return
@@ -254,8 +253,8 @@ class Tracker(Applicable):
         """The model's tensors by name, after fitting each average to any move or cast."""
         self._tensors.reshard()
         found = self._follow()
-        was_sharded = list(map(is_sharded, self._shadows[0].values()))
-        if found is None or list(map(is_sharded, found)) != was_sharded:
+        was_sharded = list(map(is_dtensor, self._shadows[0].values()))
+        if found is None or list(map(is_dtensor, found)) != was_sharded:
             self._index()
             found = self._route.follow()
             assert found is not None

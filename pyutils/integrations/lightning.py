@@ -1,12 +1,12 @@
 """An exponential moving average of the weights under Lightning's ``Trainer``."""
 
 import copy
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pyutils._core.warnings import warn
 from pyutils._core.wrappers import match_names
 from pyutils.ema import EMA, trained_weights
 from pyutils.integrations._averaging import ema_factory, is_applied
@@ -113,7 +113,7 @@ class EMACallback(Callback):
         if "current_model_state" not in checkpoint:
             if checkpoint["global_step"] and trainer.state.fn == "fit":
                 message = "the checkpoint has no average, so it starts again from the weights"
-                warnings.warn(message, stacklevel=2)
+                warn(message)
             self._ema = self._module = None
             return
         # Lightning has put the average into the module, so a new EMA begins as that average.
@@ -145,13 +145,11 @@ def _with_values_from(source: dict[str, Any], state: dict[str, Any]) -> dict[str
 
 def _warn_where_the_average_is_lost(trainer: Trainer) -> None:
     if any(getattr(saver, "save_weights_only", False) for saver in trainer.checkpoint_callbacks):
-        warnings.warn(
+        warn(
             "with save_weights_only=True, checkpoints hold the trained weights and no average",
-            stacklevel=2,
         )
     if "MultiProcessing" in type(trainer.strategy.launcher).__name__:
-        warnings.warn(
+        warn(
             "this strategy trains in child processes, so after fit the average is only in the "
             "checkpoints: give ckpt_path to validate, test and predict",
-            stacklevel=2,
         )

@@ -1,7 +1,6 @@
 """Checks the arguments of the losses, and puts them in the form that the ops take."""
 
 import math
-import warnings
 from typing import NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from pyutils._core.checks import INT64_MAX, check_choice, check_int, check_number
 from pyutils._core.layout import check_strided
 from pyutils._core.torch_compat import constant_when_compiled
+from pyutils._core.warnings import warn
 from pyutils.ops import cross_entropy_plain as plain
 from pyutils.ops.cross_entropy_plain import Options, Weights
 from pyutils.ops.logits import accumulator
@@ -141,10 +141,9 @@ def warn_if_ignoring_a_class(ignore_index: int, input: Tensor, class_dim: int) -
 
 @constant_when_compiled
 def _warn_of_ignore_index() -> None:
-    warnings.warn(
+    warn(
         "ignore_index names a class, but has no effect on probability targets. To leave rows out, "
         "give them a token_weight of 0.",
-        stacklevel=4,
     )
 
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from pyutils._core.sharding import is_sharded
+from pyutils._core.sharding import is_dtensor
 from pyutils.loss import _arguments as checks
 from pyutils.loss import _sharded
 from pyutils.loss._arguments import TokenStats
-from pyutils.loss._shards import whole
+from pyutils.loss._shards import full_tensor
 from pyutils.ops import cross_entropy as fused
 from pyutils.ops import token_stats as stats
 from pyutils.ops.cross_entropy_plain import Options, Weights
@@ -82,9 +82,13 @@ def _checked_cross_entropy(
 ) -> Tensor:
     checks.check_floating("input", input)
     checks.check_on_device("target", target, input)
-    if is_dtensor := is_sharded(input):
-        weight, token_weight, normalizer = whole(weight), whole(token_weight), whole(normalizer)
-        target = target if target.is_floating_point() else whole(target)
+    if distributed := is_dtensor(input):
+        weight, token_weight, normalizer = (
+            full_tensor(weight),
+            full_tensor(token_weight),
+            full_tensor(normalizer),
+        )
+        target = target if target.is_floating_point() else full_tensor(target)
     class_dim = checks.check_class_dim(class_dim, input)
     is_last = class_dim == input.dim() - 1
     logits = input if is_last else input.movedim(class_dim, -1)
@@ -97,7 +101,7 @@ def _checked_cross_entropy(
     else:
         target = checks.check_indices(target, rows)
         weights = checks.balance_z_loss(weights, target, options)
-    if is_dtensor:
+    if distributed:
         return _sharded.cross_entropy(logits, target, weights, options)
     return fused.cross_entropy(logits, target, weights, options, inplace)
 
@@ -123,8 +127,8 @@ def token_stats(
     checks.check_floating("input", input)
     checks.check_classes(input.shape[-1])
     checks.check_on_device("target", target, input)
-    if is_sharded(input):
-        ids = checks.check_stats_target(whole(target), input.shape[:-1])
+    if is_dtensor(input):
+        ids = checks.check_stats_target(full_tensor(target), input.shape[:-1])
         return TokenStats(*_sharded.token_stats(input, ids, target.shape, options))
     ids = checks.check_stats_target(target, input.shape[:-1])
     log_prob, entropy, prediction = stats.token_stats(input, ids, options)

@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyutils._core.checks import INT64_MAX, check_choice, check_int
-from pyutils._core.sharding import is_sharded
+from pyutils._core.sharding import is_dtensor
 from pyutils.loss import _arguments as checks
 from pyutils.loss import _sharded
 from pyutils.loss._arguments import TokenStats
-from pyutils.loss._shards import replicated_like, whole
+from pyutils.loss._shards import full_tensor, replicated_like
 from pyutils.ops import linear_cross_entropy as chunked_loss
 from pyutils.ops import linear_token_stats as chunked_stats
 from pyutils.ops.cross_entropy_plain import counted_rows
@@ -50,8 +50,12 @@ def linear_cross_entropy(
     layer = _check_layer(input, linear_weight, linear_bias)
     plan = _check_plan(chunk_size, drop_ignored, input)
     if has_dtensors := _has_dtensors(layer):
-        target, weight, token_weight = whole(target), whole(weight), whole(token_weight)
-        normalizer = whole(normalizer)
+        target, weight, token_weight = (
+            full_tensor(target),
+            full_tensor(weight),
+            full_tensor(token_weight),
+        )
+        normalizer = full_tensor(normalizer)
     input = layer.input
     checks.check_on_device("target", target, input)
     rows, classes = input.shape[:-1], linear_weight.shape[0]
@@ -92,7 +96,7 @@ def linear_token_stats(
     layer = _check_layer(input, linear_weight, linear_bias)
     plan = _check_plan(chunk_size, drop_ignored, input)
     if has_dtensors := _has_dtensors(layer):
-        target = whole(target)
+        target = full_tensor(target)
     checks.check_on_device("target", target, input)
     rows = input.shape[:-1]
     ids = checks.check_stats_target(target, rows)
@@ -151,7 +155,7 @@ def _with_flat_tokens(layer: Layer, target: Tensor) -> Layer:
 
 
 def _has_dtensors(layer: Layer) -> bool:
-    sharded = [is_sharded(tensor) for tensor in layer if tensor is not None]
+    sharded = [is_dtensor(tensor) for tensor in layer if tensor is not None]
     if any(sharded) and not all(sharded):
         # A plain input is the same on every rank under tensor parallelism, but not under FSDP2.
         raise TypeError(

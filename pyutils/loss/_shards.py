@@ -12,15 +12,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyutils._core.sharding import is_sharded
+from pyutils._core.sharding import is_dtensor
 
 # There, the gradient that `to_local` hands back has no history, and nothing says so.
 _TO_LOCAL_CUTS_THE_GRAPH = torch.__version__ < "2.12"
 
 
-def whole(value: Any) -> Any:
+def full_tensor(value: Any) -> Any:
     """A DTensor as a plain tensor, and anything else as it is."""
-    return value.full_tensor() if is_sharded(value) else value
+    return value.full_tensor() if is_dtensor(value) else value
 
 
 def replicated_like(value: Tensor, like: Any) -> Tensor:
@@ -68,7 +68,7 @@ class Shard:
 
     def part_of_probabilities(self, values: Any) -> Tensor:
         """This rank's part of a whole tensor, or of a DTensor, that is shaped like the logits."""
-        if is_sharded(values):
+        if is_dtensor(values):
             return values.redistribute(
                 self._dtensor.device_mesh, self._dtensor.placements
             ).to_local()

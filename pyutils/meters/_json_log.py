@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-import warnings
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from pyutils._core.atomic import errors_naming, make_directories, sync_file
 from pyutils._core.nested import map_nested
 from pyutils._core.paths import StrPath, as_path
+from pyutils._core.warnings import warn
 
 # So much of the log's end identifies it.
 _TAIL_BYTES = 4096
@@ -81,15 +81,15 @@ class JsonLog:
                 later = _parse(contents[keep:].lstrip().partition(b"\n")[0])
                 if later is not None and not _repeats(later, record):
                     message = f"The lines of {self.path} after the restored state move to"
-                    warnings.warn(f"{message} {self._abandoned}", stacklevel=3)
+                    warn(f"{message} {self._abandoned}")
             else:
                 message = f"{self.path} is not the log that was saved, so it is only appended to"
-                warnings.warn(message, stacklevel=3)
+                warn(message)
         # A run that is killed before its first checkpoint has no state to restore.
         if keep and not self._has_written and _repeats(first, record):
             keep = 0
             message = f"The run starts over, so the lines of {self.path} move to {self._abandoned}"
-            warnings.warn(message, stacklevel=3)
+            warn(message)
         last_line = contents.rfind(b"\n", 0, keep) + 1
         if _parse(contents[last_line:keep]) is None:
             keep = last_line

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyutils._core.sharding import whole
+from pyutils._core.sharding import full_tensor
 from pyutils._core.types import FloatOrTensor
 
 
@@ -23,7 +23,7 @@ def as_scalar(name: str, value: Any) -> FloatOrTensor:
         if value.numel() != 1:
             raise ValueError(f"{name} must be a single number, got shape {tuple(value.shape)}")
         if kind is not torch.Tensor:
-            value = whole(value)  # Now, because often only one rank asks for it later.
+            value = full_tensor(value)  # Now, because often only one rank asks for it later.
         if not value.is_complex():
             return value.item() if value.is_cpu else value.detach().reshape(())
     elif isinstance(value, (np.ndarray, np.bool_)):

@@ -1,6 +1,5 @@
 """A forward pass that splits its batch when the whole does not fit."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch import nn
 from pyutils._core.checks import check_int
 from pyutils._core.memory import is_oom_error, release_memory
 from pyutils._core.nested import children, holds_samples, leaves, map_nested, rebuild, rows
+from pyutils._core.warnings import warn
 
 
 class MemorySafeModel(nn.Module):
@@ -61,10 +61,9 @@ class MemorySafeModel(nn.Module):
         if size == batch:
             return [self.model(*args, **kwargs)]
         if whole := [name for name, value in kwargs.items() if rows(value) == batch]:
-            warnings.warn(
+            warn(
                 f"MemorySafeModel splits the batch, but passes the keyword(s) {whole} whole. "
                 "Pass tensors that have a row for each sample positionally.",
-                stacklevel=2,
             )
         spans = (slice(start, start + size) for start in range(0, batch, size))
         return [self.model(*(_slice(arg, batch, span) for arg in args), **kwargs) for span in spans]

@@ -45,7 +45,7 @@ def cross_entropy(
     """The loss in the accumulator dtype, by the quickest path that is open."""
     tensors = (logits, target, *weights)
     is_eager = autograd.allows_own_backward(*tensors)
-    is_plain = not is_eager and native.choose_path(logits.device, *tensors) == native.PLAIN
+    is_plain = not is_eager and native.choose_path(logits.device, *tensors) == native.FALLBACK
     if is_plain or is_learned(weights.classes) or is_learned(target):
         return plain.loss(logits, target, weights, options)
     if is_learned(weights.tokens) or is_learned(weights.normalizer):

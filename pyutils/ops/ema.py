@@ -9,7 +9,7 @@ from torch import Tensor
 from pyutils._core import torch_compat
 from pyutils._core.checks import check_number
 from pyutils._core.layout import check_strided, overlaps_itself
-from pyutils._core.sharding import is_sharded, local_shards, shardings
+from pyutils._core.sharding import is_dtensor, local_shards, shardings
 from pyutils.ops import native
 
 Tensors = tuple[Tensor, ...]
@@ -117,7 +117,7 @@ class UpdatePlan:
         self._digest: int | None = None
         if not _binding_may_read(torch_compat.dtensor_locals(averages[:1])):
             return
-        if any(map(is_sharded, averages)):
+        if any(map(is_dtensor, averages)):
             self._specs = torch_compat.dtensor_specs(averages + tensors)
             if all(spec is None for spec in self._specs):  # This torch hides them elsewhere.
                 return
@@ -167,7 +167,7 @@ def _try_direct(
 
 
 def _try_shards(averages: Tensors, tensors: Tensors, decays: Decays) -> bool:
-    if not (torch_compat.is_eager() and any(map(is_sharded, averages))):
+    if not (torch_compat.is_eager() and any(map(is_dtensor, averages))):
         return False
     shards = torch_compat.dtensor_locals(averages), torch_compat.dtensor_locals(tensors)
     return shardings(averages) == shardings(tensors) and _try_direct(*shards, decays)
@@ -236,7 +236,7 @@ def _update_on_device(pairs: list[_Pair], decays: Decays) -> None:
 
 
 def _op_takes(pair: _Pair) -> bool:
-    if native.choose_path(pair.average.device, pair.average, pair.tensor) == native.PLAIN:
+    if native.choose_path(pair.average.device, pair.average, pair.tensor) == native.FALLBACK:
         return False
     for value in (pair.average, pair.tensor):
         if value.dtype not in _KERNEL_DTYPES:

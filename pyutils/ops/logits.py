@@ -29,7 +29,7 @@ def check_targets(target: Tensor, classes: int, ignore_index: int) -> None:
 
 def has_op(logits: Tensor) -> bool:
     """Whether to call an op, not its plain twin. Meta tensors stand for a device with kernels."""
-    return logits.is_meta or native.choose_path(logits.device) != native.PLAIN
+    return logits.is_meta or native.choose_path(logits.device) != native.FALLBACK
 
 
 def as_rows(logits: Tensor) -> Tensor:

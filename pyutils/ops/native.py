@@ -3,7 +3,6 @@
 import importlib
 import json
 import os
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,6 +16,7 @@ from pyutils._core.torch_compat import (
     is_eager,
     transform_is_active,
 )
+from pyutils._core.warnings import PyutilsRuntimeWarning, warn
 
 if TYPE_CHECKING:
     import pyutils._C as _C
@@ -27,7 +27,7 @@ CPU_ISAS = ("baseline", "avx2", "avx512")
 # The three paths to a kernel.
 DIRECT = "direct"  # Eager code: a binding may read and write the tensors itself.
 OP = "op"  # Something is compiling or tracing, and must see a `torch.ops.pyutils` op.
-PLAIN = "plain"  # Plain torch: for subclasses, for transforms, and where there is no kernel.
+FALLBACK = "fallback"  # Torch ops: for subclasses, for transforms, and where there is no kernel.
 
 _PACKAGE = Path(__file__).parent.parent
 _CURES = {
@@ -151,14 +151,14 @@ def _check(device: torch.device) -> bool:
 def _warn_once(message: str, cause: str = "internals") -> None:
     if cause not in _reported:
         _reported.add(cause)
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warn(message, PyutilsRuntimeWarning)
 
 
 def choose_path(device: torch.device, *tensors: object) -> str:
     """The way to the kernels on ``device`` for a call with these tensors. None is skipped."""
     for tensor in tensors:
         if tensor is not None and type(tensor) not in ORDINARY_TYPES:
-            return PLAIN
+            return FALLBACK
     if is_eager() and shortcuts.direct_calls:
-        return DIRECT if supports(device) else PLAIN
-    return OP if supports(device) and not transform_is_active() else PLAIN
+        return DIRECT if supports(device) else FALLBACK
+    return OP if supports(device) and not transform_is_active() else FALLBACK

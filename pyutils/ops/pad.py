@@ -90,7 +90,7 @@ def pad(
 ) -> Tensor:
     """Pad on the compiled kernel where there is one, else in plain torch."""
     path = native.choose_path(sequences[0].device, *sequences)
-    kernel = pad_plain if path == native.PLAIN else torch.ops.pyutils.pad.default
+    kernel = pad_plain if path == native.FALLBACK else torch.ops.pyutils.pad.default
     return kernel(sequences, fill, batch_first, pad_left, multiple_of)
 
 

@@ -34,7 +34,7 @@ def token_stats(
     logits: Tensor, target: Tensor, options: StatsOptions
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The log-probabilities, which are shaped like the target, the entropy and the prediction."""
-    if native.choose_path(logits.device, logits, target) == native.PLAIN:
+    if native.choose_path(logits.device, logits, target) == native.FALLBACK:
         log_prob, entropy, prediction, _ = plain.forward(logits, target, options)
         return log_prob, entropy, prediction
     if logits.dim() in (2, 3):

@@ -19,8 +19,8 @@ from pyutils import Checkpointer
 from pyutils.checkpoint._manifest import Manifest
 from pyutils.dist import get_rank, get_world_size
 from tests.checkpoint.states import Box, saved, steps
-from tests.checkpoint.test_safe_load import MakesDirectory
 from tests.checkpoint.training import Training, assert_identical, make_model, whole
+from tests.drop_in.test_safe_load import MakesDirectory
 from tests.faults import Disk, flip_bit, names
 from tests.ranks import rank_outcomes, run_ranks
 

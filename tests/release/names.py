@@ -1,8 +1,6 @@
 """Describes the package's public names and signatures as JSON."""
 
-import importlib
 import inspect
-import pkgutil
 
 import torch
 
@@ -15,11 +13,6 @@ def parameters(function):
         [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
         for p in inspect.signature(function).parameters.values()
     ]
-
-
-def public_modules():
-    found = (module.name for module in pkgutil.walk_packages(pyutils.__path__, "pyutils."))
-    return [pyutils, *(importlib.import_module(name) for name in found if "._" not in name)]
 
 
 def public_objects():
@@ -41,21 +34,9 @@ def signatures():
     return described
 
 
-def import_paths():
-    """Every other dotted name of a public object, with its shortest one."""
-    shortest = {id(value): name for name, value in reversed(public_objects().items())}
-    return {
-        f"{module.__name__}.{name}": shortest[id(value)]
-        for module in public_modules()[1:]
-        for name, value in vars(module).items()
-        if id(value) in shortest and name[0] != "_"
-    }
-
-
 def describe():
     return {
         "star": sorted(pyutils.__all__),
         "signatures": signatures(),
-        "import_paths": import_paths(),
         "ops": {"pad": str(torch.ops.pyutils.pad.default._schema)},
     }

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 import pyutils
-from tests.release.names import public_objects
 
 LOGITS = torch.linspace(-2, 3, 12).view(3, 4).roll(1)
 TARGET = torch.tensor([0, 3, 1])
@@ -107,10 +106,6 @@ def use_tuner(tuner):
         sizes.append(len(batch))
         tuner.update(len(batch) <= 11)
     return [sizes, tuner.max_bsz]
-
-
-def functions():
-    return {n: value for n, value in public_objects().items() if hasattr(value, "__qualname__")}
 
 
 # By name: how to make the object, and how to use it.

@@ -26,7 +26,6 @@ def main():
     folder = Path(__file__).with_name(pyutils.__version__)
     folder.mkdir()
     (folder / "names.json").write_text(one_entry_a_line(names.describe()))
-    torch.save(objects.functions(), folder / "functions.pt")
     torch.manual_seed(0)
     results = {}
     for name, (make, use) in objects.CASES.items():

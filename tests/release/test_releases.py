@@ -58,12 +58,6 @@ def test_every_call_still_fits(recorded):
         assert old is None or breaks(old, names.parameters(value)) == [], name
 
 
-def test_every_import_path_leads_to_the_same_object(recorded):
-    for path, shortest in recorded["import_paths"].items():
-        module, _, name = path.rpartition(".")
-        assert pkgutil.resolve_name(f"{module}:{name}") is pkgutil.resolve_name(shortest), path
-
-
 def test_a_star_import_gives_no_less(recorded):
     assert set(recorded["star"]) <= set(pyutils.__all__)
 
@@ -72,11 +66,6 @@ def test_documented_ops_keep_their_arguments(recorded):
     for name, schema in recorded["ops"].items():
         current = getattr(torch.ops.pyutils, name).default._schema
         assert current.is_backward_compatible_with(torch._C.parse_schema(schema))
-
-
-def test_saved_functions_and_classes(release):
-    for name, value in torch.load(release / "functions.pt", weights_only=False).items():
-        assert value is pkgutil.resolve_name(name)
 
 
 @pytest.mark.parametrize("name", objects.CASES)

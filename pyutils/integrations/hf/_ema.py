@@ -1,7 +1,6 @@
 """An exponential moving average of the weights under ``Trainer``."""
 
 import functools
-import warnings
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -11,9 +10,10 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
+from pyutils._core.serialization import safe_torch_load, save_atomically
 from pyutils._core.sharding import sharded_like
+from pyutils._core.warnings import warn
 from pyutils._core.wrappers import unwrap
-from pyutils.checkpoint import safe_torch_load, save_atomically
 from pyutils.ema import EMA, trained_weights
 from pyutils.integrations._averaging import ema_factory, is_applied
 from pyutils.integrations._versions import require
@@ -67,10 +67,9 @@ class EMACallback(TrainerCallback):
         if self._resume_from is not None:
             self._load(self._resume_from)
         elif state.global_step:  # a subclass's `train` has chosen the checkpoint
-            warnings.warn(
+            warn(
                 f"the run resumes at step {state.global_step}, but the average starts again from "
                 "its weights: give resume_from_checkpoint to trainer.train() to continue it",
-                stacklevel=2,
             )
             self._start()
         elif self._existing_ema() is None:
@@ -155,7 +154,7 @@ class EMACallback(TrainerCallback):
         path = Path(folder, FILE_NAME)
         if not path.exists():
             message = f"{folder} has no {FILE_NAME}, so the average starts again from its weights"
-            warnings.warn(message, stacklevel=2)
+            warn(message)
             self._start()
             return
         self.ema.load_state_dict(safe_torch_load(path))

@@ -1,6 +1,5 @@
 """A causal language model's loss, and one call of a model that has it."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from pyutils._core import torch_compat
 from pyutils._core.nested import map_nested
+from pyutils._core.warnings import warn
 from pyutils.integrations.hf._deferred import DeferredHead, DeferredLogits, real
 from pyutils.loss import cross_entropy
 
@@ -104,7 +104,7 @@ class FusedLoss:
 
 @torch_compat.constant_when_compiled  # so it warns while tracing, and the graph stays whole
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
+    warn(message)
 
 
 def _obstacle_to_deferring(layer: Any) -> str | None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyutils._core.checks import check_number
-from pyutils._core.sharding import whole
+from pyutils._core.sharding import full_tensor
 
 Parameters = Tensor | Iterable[Tensor]
 
@@ -18,7 +18,7 @@ def get_grad_norm_(parameters: Parameters, norm_type: float = 2.0) -> Tensor:
     Under FSDP2 every rank must call it.
     """
     gradients = [p.grad for p in _listed(parameters) if p.grad is not None]
-    return whole(torch.nn.utils.get_total_norm(gradients, float(norm_type)))
+    return full_tensor(torch.nn.utils.get_total_norm(gradients, float(norm_type)))
 
 
 class NativeScalerWithGradNormCount:
@@ -57,7 +57,7 @@ class NativeScalerWithGradNormCount:
             parameters = (p for group in optimizer.param_groups for p in group["params"])
         self._scaler.unscale_(optimizer)
         if clip_grad:
-            norm = whole(torch.nn.utils.clip_grad_norm_(_listed(parameters), clip_grad))
+            norm = full_tensor(torch.nn.utils.clip_grad_norm_(_listed(parameters), clip_grad))
         else:
             norm = get_grad_norm_(parameters)
         self._scaler.step(optimizer)

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
+from pyutils._core.state_dicts import load_state
 from pyutils._core.wrappers import unwrap
-from pyutils.checkpoint import load_state
 from pyutils.ema import EMA
 
 _WEIGHTS, _COUNT = "model_ema", "model_ema_num_updates"

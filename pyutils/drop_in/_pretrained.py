@@ -1,7 +1,6 @@
 """Loading a pretrained backbone into a model that has its own classifier."""
 
 import errno
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +8,9 @@ import torch
 from torch import nn
 
 from pyutils._core.paths import StrPath, as_path
+from pyutils._core.warnings import warn
 from pyutils._core.wrappers import match_names, strip_prefixes
-from pyutils.checkpoint._files import load_dict
+from pyutils.drop_in._files import load_dict
 
 # Where self-supervised methods keep the backbone. The earlier one wins a tie.
 _OWN_PREFIXES = ("encoder.", "encoder_q.", "backbone.", "")
@@ -45,7 +45,7 @@ def load_pretrained_weights(
             )
         message = f"No pretrained weights at {str(pretrained_weights)!r}: the model keeps its own"
         print(message)
-        warnings.warn(message, stacklevel=2)
+        warn(message)
         return
     saved = load_dict(path)
     if checkpoint_key is not None and checkpoint_key in saved:

@@ -1,7 +1,6 @@
 """Writing ``checkpoint-<epoch>.pth``."""
 
 import numbers
-import warnings
 from typing import Any
 
 from torch import nn
@@ -9,10 +8,12 @@ from torch import nn
 from pyutils._core.atomic import make_directories
 from pyutils._core.paths import as_path
 from pyutils._core.ranks import is_main_process
+from pyutils._core.serialization import why_refused
+from pyutils._core.warnings import warn
 from pyutils._core.wrappers import unwrap
-from pyutils.checkpoint import save_on_master, why_refused
+from pyutils.drop_in._averages import average_entries
+from pyutils.drop_in._files import save_on_master
 from pyutils.ema import trained_weights
-from pyutils.training._averages import average_entries
 
 
 def save_model(
@@ -45,7 +46,7 @@ def save_model(
     if not is_main_process():
         return
     if reason := why_refused(directory / f"{name}.pth"):
-        warnings.warn(f"No older checkpoint is removed: {name}.pth holds {reason}", stacklevel=2)
+        warn(f"No older checkpoint is removed: {name}.pth holds {reason}")
         return
     age = (getattr(args, "save_ckpt_num", 0) or 0) * (getattr(args, "save_ckpt_freq", 0) or 0)
     if age > 0 and isinstance(epoch, numbers.Integral):

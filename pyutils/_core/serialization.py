@@ -8,7 +8,6 @@ import pickle
 import re
 import sys
 import threading
-import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,7 +20,8 @@ import torch
 from pyutils._core.atomic import Replacement, atomic_write, errors_naming, make_directories
 from pyutils._core.memory import is_oom_error
 from pyutils._core.paths import StrPath, as_path
-from pyutils.checkpoint._stray_shards import refuse_foreign_shards
+from pyutils._core.stray_shards import refuse_foreign_shards
+from pyutils._core.warnings import warn
 
 READ_SIZE = 1 << 20
 
@@ -177,10 +177,10 @@ def _is_safetensors(head: bytes) -> bool:
     return head[4:9] == b"\0\0\0\0{"
 
 
-def warn_if_refused(path: StrPath, stacklevel: int) -> None:
+def warn_if_refused(path: StrPath) -> None:
     """Say at saving time, rather than after a crash, that `load` will refuse a file."""
     if reason := why_refused(path):
-        warnings.warn(f"The new checkpoint holds {reason}", stacklevel=stacklevel + 1)
+        warn(f"The new checkpoint holds {reason}")
 
 
 def why_refused(path: StrPath) -> str | None:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from pyutils.checkpoint._serialization import DamagedCheckpointError, load
+from pyutils._core.serialization import DamagedCheckpointError, load
 from tests.faults import flip_bit
 from tests.versions import ZIPPED_OR_NOT, needs_old_format
 

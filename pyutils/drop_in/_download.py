@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 import torch
 
 from pyutils._core.atomic import atomic_write, make_directories
-from pyutils.checkpoint import DamagedCheckpointError, load_dict
+from pyutils._core.serialization import DamagedCheckpointError
+from pyutils.drop_in._files import load_dict
 
 # torch.hub's `name-<start of the SHA-256>.pth`. Digits alone are more likely an epoch or a date.
 _HASH_IN_NAME = re.compile(r"-(?!\d+\.)([0-9a-f]{8,})\.")

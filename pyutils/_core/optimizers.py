@@ -1,7 +1,6 @@
 """Saving and loading optimizers, with the checks that ``load_state_dict`` leaves out."""
 
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from pyutils._core.interpolate import can_resize, is_moment
 from pyutils._core.nested import KeyPath, leaves_by_path, map_by_path
+from pyutils._core.warnings import warn
 from pyutils._core.wrappers import strip_prefixes
-from pyutils.checkpoint._interpolate import can_resize, is_moment
 
 Shapes = Sequence[tuple[int, ...] | None]
 
@@ -47,10 +47,9 @@ def load_optimizer(optimizer: Any, state: Any, shapes: Shapes | None = None) -> 
         resized = _check_shapes(optimizer, shapes)
         _keep_live_settings(groups, optimizer.param_groups)
         if resized:
-            warnings.warn(
+            warn(
                 f"The optimizer's saved state has other sizes than its parameters ({resized[0]}). "
                 "Call interpolate_optimizer before its next step.",
-                stacklevel=1,
             )
     except BaseException:
         undo()

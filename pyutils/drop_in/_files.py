@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import warnings
 from collections.abc import Collection, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
@@ -11,18 +10,19 @@ import torch
 from torch import nn
 
 from pyutils._core.atomic import Replacement, atomic_write, errors_naming, make_directories
+from pyutils._core.optimizers import load_optimizer
 from pyutils._core.paths import StrPath, as_path
 from pyutils._core.ranks import is_main_process
-from pyutils._core.wrappers import unwrap
-from pyutils.checkpoint._loading import load_state
-from pyutils.checkpoint._optimizers import load_optimizer
-from pyutils.checkpoint._serialization import (
+from pyutils._core.serialization import (
     load,
     save_atomically,
     unmasked_write_errors,
     warn_if_refused,
 )
-from pyutils.checkpoint._stray_shards import holds_shards, refuse_foreign_shards
+from pyutils._core.state_dicts import load_state
+from pyutils._core.stray_shards import holds_shards, refuse_foreign_shards
+from pyutils._core.warnings import warn
+from pyutils._core.wrappers import unwrap
 
 
 def save_on_master(*args: Any, **kwargs: Any) -> None:
@@ -62,7 +62,7 @@ def restart_from_checkpoint(
     if not path.exists():
         if links := [p for p in (path, *path.parents) if p.is_symlink() and not p.exists()]:
             message = f"Not resuming: {links[0]} links to {os.readlink(links[0])}, which is missing"
-            warnings.warn(message, stacklevel=2)
+            warn(message)
         return
     if path.is_dir():
         raise IsADirectoryError(
@@ -77,7 +77,7 @@ def restart_from_checkpoint(
         found = list(checkpoint)
         more = f" and {len(found) - 20} more" if len(found) > 20 else ""
         message = f"Nothing is resumed: {path} has none of {wanted}, only {found[:20]}{more}"
-        warnings.warn(message, stacklevel=2)
+        warn(message)
     print(f"Resuming from {path}")
     for key, target in kwargs.items():
         if target is None:
@@ -127,10 +127,9 @@ def save_checkpoint(
         "args": _settings(args),
     }
     if holds_shards(checkpoint):
-        warnings.warn(
+        warn(
             "save_checkpoint writes only this rank's shards of sharded tensors, so each rank needs "
             "a path of its own. A Checkpointer saves all of them, for any number of ranks.",
-            stacklevel=2,
         )
     make_directories(directory)
     save_atomically(checkpoint, directory / fn)
@@ -142,7 +141,7 @@ def save_checkpoint(
         with errors_naming(directory / fn_cfg), Replacement(directory / fn_cfg) as replacement:
             config.to_json_file(str(replacement.path_for_library()))
     save_atomically(tokenizer, directory / fn_tok)
-    warn_if_refused(directory / fn, stacklevel=2)
+    warn_if_refused(directory / fn)
 
 
 def _settings(args: Any) -> dict[str, Any]:
@@ -198,5 +197,5 @@ def _load_optimizer_or_warn(optimizer: Any, state: Any, path: Path) -> bool:
             reason = f"it does not fit ({type(error).__name__}: {error})"
         else:
             return True
-    warnings.warn(f"The optimizer state was not loaded from {path}: {reason}", stacklevel=3)
+    warn(f"The optimizer state was not loaded from {path}: {reason}")
     return False

@@ -3,24 +3,21 @@
 import numbers
 import pickle
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from pyutils._core.optimizers import load_optimizer
 from pyutils._core.paths import as_path
 from pyutils._core.ranks import gather_results
-from pyutils.checkpoint import (
-    DamagedCheckpointError,
-    is_archive,
-    load_dict,
-    load_optimizer,
-    load_state,
-)
-from pyutils.training._averages import load_average
-from pyutils.training._download import load_from_url
+from pyutils._core.serialization import DamagedCheckpointError, is_archive
+from pyutils._core.state_dicts import load_state
+from pyutils._core.warnings import warn
+from pyutils.drop_in._averages import load_average
+from pyutils.drop_in._download import load_from_url
+from pyutils.drop_in._files import load_dict
 
 Checkpoint = Mapping[str, Any]
 
@@ -76,7 +73,7 @@ def _read_newest(args: Any) -> Checkpoint:
             except (DamagedCheckpointError, pickle.UnpicklingError) as error:
                 if isinstance(error, pickle.UnpicklingError) and is_archive(path):
                     raise  # It is whole, and holds a class that the user may yet allow.
-                warnings.warn(f"Passing over a damaged checkpoint: {error}", stacklevel=5)
+                warn(f"Passing over a damaged checkpoint: {error}")
             else:
                 args.resume = str(path)
                 return path.name

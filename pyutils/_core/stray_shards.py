@@ -9,7 +9,7 @@ from torch import nn
 
 from pyutils._core.nested import leaves
 from pyutils._core.ranks import get_rank, get_world_size
-from pyutils._core.sharding import is_sharded
+from pyutils._core.sharding import is_dtensor
 
 
 def holds_shards(value: Any) -> bool:
@@ -38,7 +38,7 @@ def _shards(value: Any) -> Iterator[Any]:
     with suppress(RecursionError):  # `torch.save` also takes containers that hold themselves.
         for leaf in leaves(value):
             for tensor in leaf.parameters() if isinstance(leaf, nn.Module) else [leaf]:
-                if is_sharded(tensor) and _is_split(tensor):
+                if is_dtensor(tensor) and _is_split(tensor):
                     yield tensor
 
 
