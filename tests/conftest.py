@@ -40,6 +40,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "huge: needs over 10 GB of memory; run with --huge")
     config.addinivalue_line("markers", "cuda: needs a GPU")
+    config.addinivalue_line("markers", "slow: takes seconds, or starts a framework or a launcher")
     config.addinivalue_line("markers", "xdist_group: known even where pytest-xdist is missing")
     config.addinivalue_line("markers", "fallback: runs on plain torch, not on the kernels")
     config.addinivalue_line("markers", "lower_isa: runs on a slower build of the CPU kernels")
