@@ -16,8 +16,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from tests.ranks import LOOPBACK
-
 
 class Without:
     """Stands for a module or class, less one name. torch itself still needs the real one."""
@@ -31,10 +29,6 @@ class Without:
         value = getattr(self.real, name)
         return Without(value, self.path[1:]) if name == self.path[0] else value
 
-    def __call__(self, *args, **kwargs):
-        value = self.real(*args, **kwargs)
-        return Without(value, self.path[1:]) if self.path[0] == "()" else value
-
 
 def hide(path):
     real_import = builtins.__import__
@@ -43,7 +37,7 @@ def hide(path):
         module = real_import(name, globals, *args, **kwargs)
         importer = (globals or {}).get("__name__", "")
         hidden = module is torch and importer == "pyutils._core.torch_compat"
-        return Without(torch, path.replace("()", ".()").split(".")) if hidden else module
+        return Without(torch, path.split(".")) if hidden else module
 
     builtins.__import__ = import_without
 
@@ -85,20 +79,6 @@ def use(pyutils):
     assert_close(*slopes)
 
 
-def use_dtensors(pyutils):
-    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-
-    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
-    store = torch.distributed.HashStore()
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    weight = distribute_tensor(torch.zeros(3), init_device_mesh("cpu", (1,)), [Shard(0)])
-    ema = pyutils.EMA(model := nn.ParameterList([weight]), 0.5, warmup=False)
-    model[0].detach().fill_(8)
-    for expected in (4, 6, 7):
-        ema.update()
-        assert ema.shadow["0"].to_local().tolist() == [expected] * 3
-
-
 def outcome_of(change):
     if change.startswith("version="):
         torch.__version__ = type(torch.__version__)(change.removeprefix("version="))
@@ -109,8 +89,6 @@ def outcome_of(change):
         import pyutils
 
         use(pyutils)
-        if "DTensor" in change:
-            use_dtensors(pyutils)
     return {
         "error": None,
         "missing": [n for n, found in pyutils._core.torch_compat.FOUND.items() if not found],

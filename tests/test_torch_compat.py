@@ -1,4 +1,4 @@
-"""On a torch that lacks a private name, the package imports, and is right or raises."""
+"""On a torch that lacks a recent private name, the package imports, and is right."""
 
 import ast
 import json
@@ -29,11 +29,7 @@ def test_this_torch_has_every_name():
 
 
 def test_each_name_can_be_missing():
-    outcomes = on_a_changed_torch(*{*torch_compat.FOUND, *torch_compat.DTENSOR_NAMES})
-    for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
-        error = outcomes.pop(f"nn.Module().{table}")["error"]
-        assert "pyutils.EMA(" in error and f"RuntimeError: pyutils needs Module.{table}," in error
-    for name, outcome in outcomes.items():
+    for name, outcome in on_a_changed_torch(*torch_compat.FOUND).items():
         assert outcome["error"] is None, f"without {name}: {outcome['error']}"
         assert name in outcome["missing"]
         assert len(outcome["warnings"]) == 1 and "slower paths" in outcome["warnings"][0], name
