@@ -26,7 +26,8 @@ def public_objects():
 def signatures():
     described = {}
     for name, value in public_objects().items():
-        described[name] = parameters(value) if callable(value) else None
+        is_error = isinstance(value, type) and issubclass(value, Exception)
+        described[name] = parameters(value) if callable(value) and not is_error else None
         ours = [c for c in getattr(value, "__mro__", ()) if c.__module__.startswith("pyutils")]
         for key in sorted({key for c in ours for key in vars(c) if not key.startswith("_")}):
             member = getattr(value, key)

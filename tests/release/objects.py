@@ -1,7 +1,9 @@
 """Objects that users save whole with ``torch.save``, each with a way to go on using it."""
 
 import functools
+import types
 
+import pytest
 import torch
 from torch import nn
 
@@ -10,6 +12,10 @@ import pyutils
 LOGITS = torch.linspace(-2, 3, 12).view(3, 4).roll(1)
 TARGET = torch.tensor([0, 3, 1])
 ROWS = [[1, 2, 3], [4], [5, 6, 7, 8, 9, 10, 11]]
+LENGTHS = [1 + 7 * n % 16 for n in range(40)]
+TOKENIZER = types.SimpleNamespace(pad_token_id=99, padding_side="left")
+# Objects record their folder. Nothing is written there.
+FOLDER = "/no-such-folder/run"
 
 
 def train(model):
@@ -63,7 +69,7 @@ def use_average(meter):
 
 def use_smoothed(meter):
     meter.update(7.0)
-    return [meter.median, meter.avg, meter.global_avg, meter.max, [*map(ord, str(meter))]]
+    return [meter.median, meter.avg, meter.global_avg, meter.max, codes(meter)]
 
 
 def make_logger():
@@ -76,7 +82,7 @@ def make_logger():
 def use_logger(logger):
     for loss in logger.log_every([1.0, 8.0], 1):
         logger.update(loss=loss, lr=0.25)
-    return [logger.loss.global_avg, [*map(ord, str(logger))]]
+    return [logger.loss.global_avg, codes(logger)]
 
 
 def use_accumulator(accumulator):
@@ -106,6 +112,55 @@ def use_tuner(tuner):
         sizes.append(len(batch))
         tuner.update(len(batch) <= 11)
     return [sizes, tuner.max_bsz]
+
+
+def use_tokenizer_collator(collator):
+    return dict(collator([{"input_ids": row, "labels": row} for row in ROWS]))
+
+
+def make_sampler():
+    sampler = pyutils.TokenBatchSampler(LENGTHS, 32, seed=3)
+    sampler.step()
+    sampler.step()
+    return sampler
+
+
+def remaining_samples(sampler):
+    return sorted(index for batch in sampler for index in batch)
+
+
+def make_checkpointer():
+    return pyutils.Checkpointer(FOLDER, {"meter": make_meter(pyutils.AverageMeter())}, keep=5)
+
+
+def make_post_hoc():
+    model = nn.Linear(2, 2)
+    return used((model, pyutils.PostHocEMA(model, FOLDER)), use_post_hoc)
+
+
+def use_post_hoc(saved):
+    model, ema = saved
+    for _ in range(3):
+        train(model)
+        ema.update()
+    with ema.applied(0.1):
+        return [ema.time, model.weight.detach().clone()]
+
+
+def use_scaler(scaler):
+    weight = nn.Parameter(torch.tensor([3.0, 4.0]))
+    norm = scaler(weight.square().sum(), torch.optim.SGD([weight], 0.25), parameters=[weight])
+    return [norm, weight.detach()]
+
+
+def use_wrapper(wrapper):
+    with pytest.raises(torch.OutOfMemoryError) as caught, wrapper:
+        raise torch.OutOfMemoryError
+    return "batch size: 24" in str(caught.value)
+
+
+def codes(value):
+    return [*map(ord, str(value))]
 
 
 # By name: how to make the object, and how to use it.
@@ -172,4 +227,23 @@ CASES = {
         lambda model: model(LOGITS).detach(),
     ),
     "tuner": (lambda: pyutils.BatchSizeTuner([LOGITS], "cpu", 2), use_tuner),
+    "checkpointer": (make_checkpointer, lambda checkpointer: len(checkpointer.checkpoints())),
+    "damaged_error": (lambda: pyutils.DamagedCheckpointError("cut short"), codes),
+    "interval": (lambda: pyutils.Interval(2, 9), lambda interval: interval.middle),
+    "oom_wrapper": (lambda: pyutils.wrap_cuda_oom_error(-1, 24), use_wrapper),
+    "torch_loss": (lambda: pyutils.CrossEntropyLoss(label_smoothing=0.1, ignore_index=1), use_loss),
+    "tokenizer_collator": (
+        lambda: used(
+            pyutils.PadCollator.for_tokenizer(TOKENIZER, multiple_of=4), use_tokenizer_collator
+        ),
+        use_tokenizer_collator,
+    ),
+    "pack_collator": (
+        lambda: pyutils.PackCollator(multiple_of=8, padding_value=7),
+        lambda collator: [collator(ROWS)[key] for key in ("input_ids", "labels", "position_ids")],
+    ),
+    "sampler": (make_sampler, remaining_samples),
+    "post_hoc": (make_post_hoc, use_post_hoc),
+    "json_log": (lambda: pyutils.JsonLog(FOLDER), lambda log: codes(log.path)),
+    "scaler": (lambda: pyutils.NativeScalerWithGradNormCount(), use_scaler),
 }

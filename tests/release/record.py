@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import pyutils
-from tests.release import names, objects
+from tests.release import files, names, objects
 
 
 def one_entry_a_line(description):
@@ -32,6 +32,9 @@ def main():
         torch.save(make(), folder / f"{name}.pt")
         results[name] = use(torch.load(folder / f"{name}.pt", weights_only=False))
     torch.save(results, folder / "results.pt")
+    for name, (write, _) in files.CASES.items():
+        (folder / name).mkdir()
+        write(folder / name)
 
 
 if __name__ == "__main__":

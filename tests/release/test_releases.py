@@ -2,13 +2,14 @@
 
 import json
 import pkgutil
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
 import pyutils
-from tests.release import names, objects
+from tests.release import files, names, objects
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/names.json"))
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
@@ -68,12 +69,28 @@ def test_documented_ops_keep_their_arguments(recorded):
         assert current.is_backward_compatible_with(torch._C.parse_schema(schema))
 
 
-@pytest.mark.parametrize("name", objects.CASES)
-def test_saved_objects_give_the_same_results(release, name, backend, tmp_path):
-    _, use = objects.CASES[name]
-    expected = torch.load(release / "results.pt")[name]
-    torch.save(torch.load(release / f"{name}.pt", weights_only=False), tmp_path / "again.pt")
-    for path in (release / f"{name}.pt", tmp_path / "again.pt"):
+def stored(names, suffix=""):
+    paths = (release / f"{name}{suffix}" for release in RELEASES for name in names)
+    return [pytest.param(p, id=f"{p.parent.name}-{p.stem}") for p in paths if p.exists()]
+
+
+def test_the_newest_release_is_recorded_in_full():
+    found = {path.stem for path in RELEASES[-1].iterdir()}
+    assert found == {"names", "results", *objects.CASES, *files.CASES}
+
+
+@pytest.mark.parametrize("folder", stored(files.CASES))
+def test_stored_files_open_whole(folder, tmp_path):
+    _, check = files.CASES[folder.name]
+    check(shutil.copytree(folder, tmp_path / "copy"))
+
+
+@pytest.mark.parametrize("saved", stored(objects.CASES, ".pt"))
+def test_saved_objects_give_the_same_results(saved, backend, tmp_path):
+    _, use = objects.CASES[saved.stem]
+    expected = torch.load(saved.with_name("results.pt"))[saved.stem]
+    torch.save(torch.load(saved, weights_only=False), tmp_path / "again.pt")
+    for path in (saved, tmp_path / "again.pt"):
         torch.testing.assert_close(use(torch.load(path, weights_only=False)), expected)
 
 
