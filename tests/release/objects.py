@@ -227,7 +227,7 @@ CASES = {
         lambda model: model(LOGITS).detach(),
     ),
     "tuner": (lambda: pyutils.BatchSizeTuner([LOGITS], "cpu", 2), use_tuner),
-    "checkpointer": (make_checkpointer, lambda checkpointer: len(checkpointer.checkpoints())),
+    "checkpointer": (make_checkpointer, lambda checkpointer: checkpointer.restore() or 0),
     "damaged_error": (lambda: pyutils.DamagedCheckpointError("cut short"), codes),
     "interval": (lambda: pyutils.Interval(2, 9), lambda interval: interval.middle),
     "oom_wrapper": (lambda: pyutils.wrap_cuda_oom_error(-1, 24), use_wrapper),
