@@ -3,6 +3,9 @@
 import importlib
 import json
 import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -30,10 +33,8 @@ OP = "op"  # Something is compiling or tracing, and must see a `torch.ops.pyutil
 FALLBACK = "fallback"  # Torch ops: for subclasses, for transforms, and where there is no kernel.
 
 _PACKAGE = Path(__file__).parent.parent
-_CURES = {
-    "cpu": "Install a C++20 compiler (g++ or clang++) and reinstall the package",
-    "cuda": "Reinstall the package with a CUDA toolkit that matches torch's and PYUTILS_CUDA=on",
-}
+# The CPU kernels are tested wherever they are built. These are checked where they run.
+_CHECKED_DEVICE_TYPES = ("cuda",)
 
 
 class Shortcuts(NamedTuple):
@@ -82,6 +83,8 @@ def _start_tensor_reader() -> Shortcuts:
 
 
 def _load_cuda() -> str | None:
+    if cuda_is_off:
+        return "PYUTILS_CUDA is off"
     if problem := cpu_problem or build_record["cuda_problem"]:
         return problem
     built_for, running = build_record["torch_cuda"] or "", torch.version.cuda
@@ -98,67 +101,127 @@ def _load_cuda() -> str | None:
 
 backend = _read_choice("PYUTILS_BACKEND", BACKENDS, "auto")
 _highest_isa = _read_choice("PYUTILS_CPU_ISA", CPU_ISAS, CPU_ISAS[-1])
+cuda_is_off = _read_choice("PYUTILS_CUDA", ("auto", "on", "off"), "auto") == "off"
 build_record = _read_build_record()
 cpu_problem = _load_cpu()
 cuda_problem = _load_cuda()
 shortcuts = _start_tensor_reader()
 library = torch.library.Library("pyutils", "DEF")
 
-_verdicts: dict[torch.device, bool] = {}
+# By op: a function that says what is wrong with its kernels on a device, or gives None.
+kernel_checks: dict[str, Callable[[torch.device], str | None]] = {}
+
+_verdicts: dict[tuple[str, torch.device], bool] = {}
 _reported: set[str] = set()
+_thread = threading.local()
 
 
 def describe_cpu_isa() -> str:
     return f"{_C.cpu_isa()} (supported: {', '.join(_C.supported_cpu_isas())})"
 
 
+def _is_nvidia(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None
+
+
 def device_problem(device: torch.device) -> str | None:
-    """Say why the compiled kernels cannot run on a CPU or CUDA device, if they cannot."""
+    """Say why the compiled kernels cannot run on ``device``, if they cannot."""
     if device.type == "cpu":
         return cpu_problem
+    if not _is_nvidia(device):
+        return f"it has none for {'ROCm' if device.type == 'cuda' else device.type.upper()}"
+    if cuda_problem:
+        return cuda_problem
     index = torch.cuda.current_device() if device.index is None else device.index
-    return cuda_problem or _C.cuda_device_problem(index)
+    return _C.cuda_device_problem(index)
+
+
+def remedy(device: torch.device) -> str:
+    """Say what to install for a device that has a `device_problem`."""
+    if not (device.type == "cpu" or _is_nvidia(device)):
+        return "There is nothing to install"
+    if cpu_problem:
+        return "Install a C++20 compiler (g++ or clang++) and reinstall pyutils"
+    major = (torch.version.cuda or "").partition(".")[0]
+    if major == "13":
+        return "Reinstall pyutils with PYUTILS_CUDA=on, which fetches NVIDIA's nvcc if need be"
+    return (
+        f"Install a torch for CUDA 13, or NVIDIA's CUDA Toolkit {torch.version.cuda} with "
+        "CUDA_HOME set to it, and reinstall pyutils with PYUTILS_CUDA=on"
+    )
 
 
 @constant_when_compiled
-def supports(device: torch.device) -> bool:
-    """Whether to use the compiled kernels on ``device``. Reports it if they are missing."""
+def supports(device: torch.device, op: str) -> bool:
+    """Whether to use the kernels of ``op`` on ``device``. Reports it if they cannot be used."""
     if backend == "python":
         return False
-    if device not in _verdicts:
-        _verdicts[device] = device.type in _CURES and _check(device)
-    return _verdicts[device]
+    verdict = _verdicts.get((op, device))
+    return _first_use(device, op) if verdict is None else verdict
 
 
-def _check(device: torch.device) -> bool:
-    problem = device_problem(device)
-    if problem is None:
-        if not (shortcuts.direct_calls and all(torch_compat.FOUND.values())):
-            _warn_once(
-                f"pyutils takes slower paths on torch {torch.__version__}, whose internals it does "
-                "not know. `python -m pyutils` lists them; a newer pyutils may be faster."
-            )
-        return True
-    cure = _CURES["cpu" if cpu_problem else device.type]
-    message = f"pyutils cannot use its compiled kernels on {device}: {problem}. {cure}"
-    if backend == "native":
-        raise RuntimeError(f"{message}. This is an error because PYUTILS_BACKEND is native.")
-    advice = "or set PYUTILS_BACKEND=python. Until then it runs on plain torch, more slowly."
-    _warn_once(f"{message}, {advice}", problem)
-    return False
+def _first_use(device: torch.device, op: str) -> bool:
+    verdict = _has_kernels(device)
+    if verdict and device.type in _CHECKED_DEVICE_TYPES:
+        if getattr(_thread, "is_checking", False):
+            return True
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            _report(f"{op} on {device}", "its first use is in a graph capture", "Warm up first")
+            return False
+        if problem := check_kernels(device, op):
+            _report(f"{op} on {device}", problem, "Please report this, with `python -m pyutils`")
+            verdict = False
+    _verdicts[op, device] = verdict
+    return verdict
 
 
-def _warn_once(message: str, cause: str = "internals") -> None:
+def _has_kernels(device: torch.device) -> bool:
+    if device.type == "meta" or (device.type == "cuda" and cuda_is_off):
+        return False
+    if problem := device_problem(device):
+        expected = device.type == "cpu" or _is_nvidia(device)
+        _report(str(device), problem, remedy(device), expected)
+    elif not (shortcuts.direct_calls and all(torch_compat.FOUND.values())):
+        _warn_once(
+            f"pyutils takes slower paths on torch {torch.__version__}, whose internals it does "
+            "not know. `python -m pyutils` lists them; a newer pyutils may be faster.",
+            "internals",
+        )
+    return not problem
+
+
+def check_kernels(device: torch.device, op: str) -> str | None:
+    """Run the op's small cases against torch, and say what is wrong, if anything is."""
+
+    def check() -> str | None:
+        _thread.is_checking = True
+        # The caller may be autograd's own thread for this device, and is waiting.
+        with torch.autograd.set_multithreading_enabled(False):
+            return kernel_checks[op](device)
+
+    # A new thread is outside the caller's tracing, modes, autocast and saved-tensor hooks.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(check).result()
+
+
+def _report(subject: str, problem: str, advice: str, expected: bool = True) -> None:
+    message = f"pyutils cannot use its compiled kernels for {subject}: {problem}. {advice}."
+    if expected and backend == "native":
+        raise RuntimeError(f"{message} This is an error because PYUTILS_BACKEND is native.")
+    _warn_once(f"{message} It falls back to torch's own operations.", problem)
+
+
+def _warn_once(message: str, cause: str) -> None:
     if cause not in _reported:
         _reported.add(cause)
         warn(message, PyutilsRuntimeWarning)
 
 
-def choose_path(device: torch.device, *tensors: object) -> str:
-    """The way to the kernels on ``device`` for a call with these tensors. None is skipped."""
+def choose_path(device: torch.device, *tensors: object, op: str = "") -> str:
+    """The way to the kernels of ``op`` for a call with these tensors. None is skipped."""
     for tensor in tensors:
         if tensor is not None and type(tensor) not in ORDINARY_TYPES:
             return FALLBACK
     if is_eager() and shortcuts.direct_calls:
-        return DIRECT if supports(device) else FALLBACK
-    return OP if supports(device) and not transform_is_active() else FALLBACK
+        return DIRECT if supports(device, op) else FALLBACK
+    return OP if supports(device, op) and not transform_is_active() else FALLBACK
