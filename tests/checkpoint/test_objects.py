@@ -88,6 +88,11 @@ class LowRank(torch.optim.Adam):
             self.state[param] = {"step": torch.tensor(1.0), "exp_avg": torch.ones(2, 1)}
 
 
+class Subclass(torch.optim.AdamW):
+    def step(self):
+        super().step()
+
+
 class TestOptimizers:
     @pytest.mark.parametrize(
         "algorithm", [torch.optim.Adam, torch.optim.RMSprop, torch.optim.Adafactor, LowRank]
@@ -100,29 +105,44 @@ class TestOptimizers:
             round_trip(tmp_path, old, swapped)
         assert not swapped.state
 
-    def test_a_shape_that_can_be_interpolated_warns(self, tmp_path):
-        with pytest.warns(UserWarning, match="interpolate_optimizer"):
-            new = round_trip(tmp_path, stepped(ones((4, 2))), stepped(ones((8, 2))))
+    @pytest.mark.parametrize("algorithm", [torch.optim.AdamW, Subclass])
+    def test_no_step_is_taken_until_moments_of_another_size_are_resized(self, tmp_path, algorithm):
+        old, new = (stepped(ones((rows, 2)), algorithm, fused=True) for rows in (8, 50_000))
+        round_trip(tmp_path, old, new)
+        with pytest.raises(RuntimeError, match=r"\(50000, 2\).*\(8, 2\).*interpolate_optimizer"):
+            new.step()
         pyutils.interpolate_optimizer(new)
         new.step()
         with pytest.raises(RuntimeError, match="shape"):
             round_trip(tmp_path, stepped(ones((4, 2))), stepped(ones((4, 3))))
 
-    def test_names_are_compared_without_wrappers(self, tmp_path):
+    def test_moments_take_the_memory_layout_of_their_parameter(self, tmp_path):
+        values = torch.arange(6.0).view(2, 3)
+        params = [nn.Parameter(x) for x in (values.clone(), values.t().contiguous().t())]
+        old, new = (torch.optim.AdamW([param], fused=True) for param in params)
+        params[0].grad = values
+        old.step()
+        round_trip(tmp_path, old, new)
+        moment = new.state[params[1]]["exp_avg"]
+        assert moment.stride() == (1, 2) and torch.equal(moment, old.state[params[0]]["exp_avg"])
+
+    def test_named_parameters_get_their_own_state_whatever_the_order_and_wrappers(self, tmp_path):
         def named(*names):
             return stepped(zip(names, ones(2, 2), strict=True))
 
-        new = round_trip(tmp_path, named("module.a", "module.b"), named("_orig_mod.a", "b"))
-        assert new.param_groups[0]["param_names"] == ["_orig_mod.a", "b"]
-        with pytest.raises(RuntimeError, match="'a' is in the place of 'b'"):
-            round_trip(tmp_path, named("a", "b"), named("b", "a"))
+        old = named("module.a", "module.b")
+        old.state[old.param_groups[0]["params"][1]]["exp_avg"].fill_(7)
+        new = round_trip(tmp_path, old, named("b", "_orig_mod.a"))
+        assert new.param_groups[0]["param_names"] == ["b", "_orig_mod.a"]
+        assert new.state[new.param_groups[0]["params"][0]]["exp_avg"].tolist() == [7, 7]
+        with pytest.raises(RuntimeError, match="'a' is in the place of 'c'"):
+            round_trip(tmp_path, named("a", "b"), named("c", "b"))
 
-    def test_one_file_keeps_an_optimizer_that_is_in_another_order(self, tmp_path):
-        torch.save({"optim": stepped(ones((4,), (4, 4))).state_dict()}, tmp_path / "last.pth")
-        optimizer = stepped(ones((4, 4), (4,)))
-        with pytest.warns(UserWarning, match="not loaded.*another order"):
-            pyutils.restart_from_checkpoint(tmp_path / "last.pth", optim=optimizer)
-        optimizer.step()
+    def test_groups_that_do_not_fit_are_refused_with_the_way_out(self, tmp_path):
+        new = stepped([{"params": ones(2)}, {"params": ones(2)}], lr=0.5)
+        with pytest.raises(RuntimeError, match=r"number of parameter groups.*pass None"):
+            round_trip(tmp_path, stepped(ones(2, 2)), new)
+        assert new.param_groups[0]["lr"] == 0.5
 
     @pytest.mark.parametrize("saved_rate", [0.25, torch.tensor(0.25)])
     def test_a_tensor_rate_gets_the_value(self, tmp_path, device, saved_rate):
