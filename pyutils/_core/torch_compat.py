@@ -53,6 +53,12 @@ LAYER_VERSIONS = "_metadata"
 # The method that makes a DataLoader's iterator, and the mark of torchdata's when it is used up.
 MAKE_ITERATOR = "_get_iterator"
 ITERATOR_FINISHED = "_finished"
+# That mark in the loader's state dict.
+STATE_FINISHED = "_iterator_finished"
+# The name of the function that a loader's worker runs, in torch and in torchdata.
+WORKER_LOOP = "_worker_loop"
+# Counts the writes to a tensor.
+tensor_version = operator.attrgetter("_version")
 # The name of the layer inside a checkpoint wrapper, which parameter names leave out.
 CHECKPOINTED_CHILD = "_checkpoint_wrapped_module"
 
@@ -130,6 +136,34 @@ def dtensor_locals(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
 def dtensor_specs(tensors: Sequence[Tensor]) -> list[object]:
     """For each DTensor, an object that says how it is sharded. Anything else gives None."""
     return list(map(getattr, tensors, itertools.repeat("_spec"), itertools.repeat(None)))
+
+
+def dtensor_with_local(like: Any, local: Tensor) -> Tensor:
+    """A DTensor laid out as ``like``. ``from_local`` would move ``local`` to the mesh's device."""
+    return type(like)(local, like._spec, requires_grad=False)
+
+
+def holds_unreduced_gradients(module: Any) -> bool:
+    """Whether an FSDP2 module has gradients that ``set_requires_gradient_sync(False)`` hid."""
+    state = module._get_fsdp_state()
+    is_plural = hasattr(state, "_fsdp_param_groups")
+    return any(
+        group._partial_reduce_output is not None
+        or param.unsharded_accumulated_grad is not None
+        or getattr(getattr(param, "_unsharded_param", None), "grad", None) is not None
+        for group in (state._fsdp_param_groups if is_plural else [state._fsdp_param_group])
+        if group is not None
+        for param in group.fsdp_params
+    )
+
+
+def loader_progress(state: Any) -> int:
+    """How many batches of an unfinished epoch the state of torchdata's loader has behind it."""
+    if state.get(STATE_FINISHED):
+        return 0
+    if "_snapshot" in state:
+        return state["_snapshot"]["_snapshot_step"] + state["_steps_since_snapshot"]
+    return state.get("_num_yielded", 0)
 
 
 def group_timeout(group: Any) -> Any:
