@@ -1,6 +1,17 @@
 """Fast kernels and dependable helpers for PyTorch training loops."""
 
-from pyutils import checkpoint, collate, datafiles, dist, drop_in, ema, loss, meters, oom
+from pyutils import _kernel_checks as _kernel_checks
+from pyutils import (
+    checkpoint,
+    collate,
+    datafiles,
+    dist,
+    drop_in,
+    ema,
+    loss,
+    meters,
+    oom,
+)
 from pyutils._core.types import FloatOrTensor
 from pyutils._core.warnings import PyutilsWarning
 from pyutils.checkpoint import *

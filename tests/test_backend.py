@@ -49,7 +49,7 @@ def test_self_check_at_a_lowered_instruction_set():
     report = output_of("-m", "pyutils", PYUTILS_BACKEND="native", PYUTILS_CPU_ISA="baseline")
     assert "instruction set: baseline" in report and "compiled kernels" in report
     assert "shortcuts: direct calls on" in report and "this torch lacks: none" in report
-    assert report.count(" ok ") >= 3
+    assert report.split().count("ok") >= 5 * 4
 
 
 @pytest.mark.parametrize("factor", [1.001, float("nan")])
@@ -57,7 +57,9 @@ def test_self_check_fails_on_a_wrong_number(monkeypatch, capsys, factor):
     right = pyutils.cross_entropy
     monkeypatch.setattr("pyutils.cross_entropy", lambda *a, **k: right(*a, **k) * factor)
     assert main() == 1
-    assert "loss     MISMATCH" in capsys.readouterr().out
+    report = capsys.readouterr().out
+    assert "cross_entropy disagrees with torch in torch.bfloat16" in report
+    assert "ema disagrees" not in report
 
 
 def test_a_library_that_does_not_load_is_explained(tmp_path):

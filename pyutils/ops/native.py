@@ -120,16 +120,19 @@ def describe_cpu_isa() -> str:
     return f"{_C.cpu_isa()} (supported: {', '.join(_C.supported_cpu_isas())})"
 
 
-def _is_nvidia(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None
+def has_kernels_for(device: torch.device) -> bool:
+    """Whether the package has kernels for this kind of device, be they installed or not."""
+    return device.type == "cpu" or (device.type == "cuda" and torch.version.hip is None)
 
 
 def device_problem(device: torch.device) -> str | None:
     """Say why the compiled kernels cannot run on ``device``, if they cannot."""
     if device.type == "cpu":
         return cpu_problem
-    if not _is_nvidia(device):
-        return f"it has none for {'ROCm' if device.type == 'cuda' else device.type.upper()}"
+    if not has_kernels_for(device):
+        return (
+            f"there are no kernels for {'ROCm' if device.type == 'cuda' else device.type.upper()}"
+        )
     if cuda_problem:
         return cuda_problem
     index = torch.cuda.current_device() if device.index is None else device.index
@@ -138,7 +141,7 @@ def device_problem(device: torch.device) -> str | None:
 
 def remedy(device: torch.device) -> str:
     """Say what to install for a device that has a `device_problem`."""
-    if not (device.type == "cpu" or _is_nvidia(device)):
+    if not has_kernels_for(device):
         return "There is nothing to install"
     if cpu_problem:
         return "Install a C++20 compiler (g++ or clang++) and reinstall pyutils"
@@ -161,26 +164,25 @@ def supports(device: torch.device, op: str) -> bool:
 
 
 def _first_use(device: torch.device, op: str) -> bool:
-    verdict = _has_kernels(device)
+    verdict = _is_usable(device)
     if verdict and device.type in _CHECKED_DEVICE_TYPES:
         if getattr(_thread, "is_checking", False):
             return True
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             _report(f"{op} on {device}", "its first use is in a graph capture", "Warm up first")
             return False
-        if problem := check_kernels(device, op):
+        if problem := run_check(kernel_checks[op], device):
             _report(f"{op} on {device}", problem, "Please report this, with `python -m pyutils`")
             verdict = False
     _verdicts[op, device] = verdict
     return verdict
 
 
-def _has_kernels(device: torch.device) -> bool:
+def _is_usable(device: torch.device) -> bool:
     if device.type == "meta" or (device.type == "cuda" and cuda_is_off):
         return False
     if problem := device_problem(device):
-        expected = device.type == "cpu" or _is_nvidia(device)
-        _report(str(device), problem, remedy(device), expected)
+        _report(str(device), problem, remedy(device), has_kernels_for(device))
     elif not (shortcuts.direct_calls and all(torch_compat.FOUND.values())):
         _warn_once(
             f"pyutils takes slower paths on torch {torch.__version__}, whose internals it does "
@@ -190,18 +192,18 @@ def _has_kernels(device: torch.device) -> bool:
     return not problem
 
 
-def check_kernels(device: torch.device, op: str) -> str | None:
-    """Run the op's small cases against torch, and say what is wrong, if anything is."""
+def run_check(check: Callable[[torch.device], str | None], device: torch.device) -> str | None:
+    """Call ``check`` with kernels that may not have been checked yet."""
 
-    def check() -> str | None:
+    def run() -> str | None:
         _thread.is_checking = True
         # The caller may be autograd's own thread for this device, and is waiting.
         with torch.autograd.set_multithreading_enabled(False):
-            return kernel_checks[op](device)
+            return check(device)
 
     # A new thread is outside the caller's tracing, modes, autocast and saved-tensor hooks.
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(check).result()
+        return pool.submit(run).result()
 
 
 def _report(subject: str, problem: str, advice: str, expected: bool = True) -> None:

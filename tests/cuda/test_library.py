@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from pyutils.ops import native
+from tests.processes import output_of
 
 NO_KERNEL_IMAGE, UNSUPPORTED_PTX, UNKNOWN = 209, 222, 999
 OPS = ["ema_update_", "cross_entropy", "cross_entropy_backward_", "pad"]
@@ -59,3 +60,35 @@ def test_a_device_that_cannot_serve_is_explained(
     assert re.search(
         reason, build_emulator("address").call("diagnosis", driver, devices, 75, load_status, 1)
     )
+
+
+def test_one_setting_turns_off_the_cuda_kernels_alone():
+    script = """
+import torch
+from pyutils.ops import native
+print(*(native.choose_path(torch.device(kind), op="ema") for kind in ("cpu", "cuda")))
+"""
+    settings = {"PYUTILS_CUDA": "off", "PYUTILS_BACKEND": "native"}
+    assert output_of("-Werror", "-c", script, **settings) == "direct fallback\n"
+
+
+@pytest.mark.parametrize(
+    ("kind", "cuda", "hip", "advice"),
+    [
+        ("cuda", "13.0", None, "Reinstall pyutils with PYUTILS_CUDA=on, which fetches"),
+        ("cuda", "12.8", None, "NVIDIA's CUDA Toolkit 12.8"),
+        ("cuda", None, "7.1", "no kernels for ROCm. There is nothing to install"),
+        ("mps", None, None, "no kernels for MPS. There is nothing to install"),
+    ],
+)
+def test_a_device_with_no_kernels_is_told_once_what_to_install(
+    monkeypatch, kind, cuda, hip, advice
+):
+    state = {"backend": "auto", "cuda_problem": "not built", "_verdicts": {}, "_reported": set()}
+    for name, value in state.items():
+        monkeypatch.setattr(native, name, value)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    with pytest.warns(RuntimeWarning, match=advice) as caught:
+        paths = {native.choose_path(torch.device(kind, 0), op=op) for op in ("ema", "pad")}
+    assert paths == {native.FALLBACK} and len(caught) == 1
