@@ -1,9 +1,11 @@
-"""Decides whether to build the CUDA library, and how. No GPU is looked for."""
+"""Decides whether to build the CUDA library, and with which nvcc."""
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -24,17 +26,47 @@ NAMED_ARCHITECTURES = {
 }
 ARCHITECTURE = re.compile(r"(?P<major>\d+)\.(?P<minor>\d)(?P<variant>[af]?)(?P<ptx>\+PTX)?")
 USUAL_TOOLKIT = Path("/usr/local/cuda")
+# NVIDIA's wheels have a whole nvcc from this release on.
+WHEEL_RELEASE = "13"
+WHEELS = "cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]"
 
 
 class CudaUnavailable(Exception):
     """Why the library cannot be built, in words that the user may read long afterwards."""
 
 
-def configure_cuda(torch: Torch) -> tuple[dict[str, str], str | None]:
-    """Return CMake's settings for the CUDA library, and the reason if it cannot be built."""
-    mode = os.environ.get("PYUTILS_CUDA") or "auto"
+def _mode() -> str:
+    mode = os.environ.get("PYUTILS_CUDA", "").strip().lower() or "auto"
     if mode not in MODES:
         raise SystemExit(f"PYUTILS_CUDA must be one of {', '.join(MODES)}, got {mode!r}")
+    return mode
+
+
+def _has_gpu() -> bool:
+    try:
+        return _run("nvidia-smi", "--list-gpus").startswith("GPU")
+    except CudaUnavailable:
+        return False
+
+
+def nvcc_requirements(torch: Torch | None) -> list[str]:
+    """NVIDIA's nvcc wheels, if the build is for a GPU and the system has no nvcc that suits."""
+    if _mode() == "off" or not (_mode() == "on" or _has_gpu()):
+        return []
+    # A torch that is yet to be fetched pins the toolkit's release itself.
+    release = WHEEL_RELEASE if torch is None else torch.cuda
+    if release is None or release.partition(".")[0] != WHEEL_RELEASE:
+        return []
+    try:
+        _check_release(find_nvcc(), release)
+    except CudaUnavailable:
+        return [WHEELS if torch is None else f"{WHEELS}=={release}.*"]
+    return []
+
+
+def configure_cuda(torch: Torch) -> tuple[dict[str, str], str | None]:
+    """Return CMake's settings for the CUDA library, and the reason if it cannot be built."""
+    mode = _mode()
     if mode == "off":
         return {"PYUTILS_CUDA": "OFF"}, "it was installed with PYUTILS_CUDA=off"
     try:
@@ -57,11 +89,25 @@ def find_nvcc() -> str:
     raise CudaUnavailable(f"there was no nvcc on PATH or in {USUAL_TOOLKIT}, and no CUDA_HOME")
 
 
+def _choose_nvcc(torch_cuda: str) -> str:
+    """The system's compiler if it suits torch, or else the one from NVIDIA's wheels."""
+    try:
+        _check_release(nvcc := find_nvcc(), torch_cuda)
+        return nvcc
+    except CudaUnavailable as problem:
+        if torch_cuda.partition(".")[0] != WHEEL_RELEASE:
+            raise CudaUnavailable(f"{problem}; install the CUDA Toolkit {torch_cuda}") from None
+        folders = (str(Path(entry, f"nvidia/cu{WHEEL_RELEASE}/bin")) for entry in sys.path)
+        if from_wheel := shutil.which("nvcc", path=os.pathsep.join(folders)):
+            return from_wheel
+        advice = f"`pip install '{WHEELS}=={torch_cuda}.*'` gives a build without isolation one"
+        raise CudaUnavailable(f"{problem}; {advice}") from None
+
+
 def _settings(torch: Torch) -> dict[str, str]:
     if torch.cuda is None:
         raise CudaUnavailable(f"torch {torch.version} had no CUDA support")
-    nvcc = find_nvcc()
-    _check_release(nvcc, torch.cuda)
+    nvcc = _choose_nvcc(torch.cuda)
     architectures = _choose_architectures(nvcc)
     flags = [flag for name in architectures for flag in _code_flags(name)]
     settings = {
@@ -70,6 +116,10 @@ def _settings(torch: Torch) -> dict[str, str]:
         "PYUTILS_GENCODE": ";".join(flags),
         "PYUTILS_CUDA_ARCHITECTURES": " ".join(architectures),
     }
+    # nvcc looks for its libraries in lib64, and the wheels have them in lib.
+    if (libraries := Path(nvcc).parent.with_name("lib")).joinpath("libcudadevrt.a").exists():
+        settings["CMAKE_CUDA_FLAGS"] = shlex.quote(f"-L{libraries}")
+        flags.append(f"-L{libraries}")
     # CXX may hold a launcher or flags too, which nvcc cannot take.
     if host := shutil.which(os.environ.get("CUDAHOSTCXX") or os.environ.get("CXX") or ""):
         settings["CMAKE_CUDA_HOST_COMPILER"] = host
@@ -78,15 +128,15 @@ def _settings(torch: Torch) -> dict[str, str]:
     return settings
 
 
-def _run(nvcc: str, *arguments: str) -> str:
+def _run(program: str, *arguments: str) -> str:
     try:
-        result = subprocess.run([nvcc, *arguments], capture_output=True, text=True)
+        result = subprocess.run([program, *arguments], capture_output=True, text=True)
     except OSError as error:
-        raise CudaUnavailable(f"{nvcc} could not be run: {error}") from None
+        raise CudaUnavailable(f"{program} could not be run: {error}") from None
     if result.returncode != 0:
         lines = (result.stderr + result.stdout).splitlines()
         complaints = [line for line in lines if re.search("error|fatal", line)]
-        raise CudaUnavailable(f"{nvcc} failed: {[*complaints, *lines, 'no message'][0].strip()}")
+        raise CudaUnavailable(f"{program} failed: {[*complaints, *lines, 'no message'][0].strip()}")
     return result.stdout
 
 
@@ -136,4 +186,4 @@ def _check_compiles(nvcc: str, flags: list[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch, "probe.cu")
         source.write_text("__global__ void probe() {}\nint main() {}\n")
-        _run(nvcc, "-std=c++20", "-cudart=shared", *flags, str(source), "-o", f"{scratch}/probe")
+        _run(nvcc, "-std=c++20", *flags, str(source), "-o", f"{scratch}/probe")

@@ -17,6 +17,7 @@ def _bare_machine(monkeypatch, tmp_path):
     for name in names.split():
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PATH", str(tmp_path / "on_path/bin"))
+    monkeypatch.setattr(find_cuda, "sys", SimpleNamespace(path=[str(tmp_path / "site")]))
     monkeypatch.setattr(find_cuda, "USUAL_TOOLKIT", tmp_path / "usual")
 
 
@@ -146,3 +147,52 @@ def test_off_and_unknown_modes(install, monkeypatch):
     monkeypatch.setenv("PYUTILS_CUDA", "1")
     with pytest.raises(SystemExit, match="must be one of auto, on, off, got '1'"):
         configure()
+
+
+WHEELS = "cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]"
+
+
+@pytest.mark.parametrize(
+    ("mode", "has_gpu", "torch_cuda", "system", "expected"),
+    [
+        ("", True, "13.0", None, [f"{WHEELS}==13.0.*"]),
+        ("on", False, "13.2", "12.8", [f"{WHEELS}==13.2.*"]),
+        ("on", False, "to be fetched", None, [WHEELS]),
+        ("", False, "13.0", None, []),
+        ("off", True, "13.0", None, []),
+        ("", True, "13.2", "13.0", []),
+        ("", True, "12.8", None, []),
+        ("", True, None, None, []),
+    ],
+)
+def test_only_a_gpu_build_with_no_nvcc_fetches_one(
+    install, monkeypatch, tmp_path, mode, has_gpu, torch_cuda, system, expected
+):
+    monkeypatch.setenv("PYUTILS_CUDA", mode)
+    if system:
+        install(release=system)
+    if has_gpu:
+        program = tmp_path / "on_path/bin/nvidia-smi"
+        program.parent.mkdir(parents=True, exist_ok=True)
+        program.write_text("#!/bin/sh\necho 'GPU 0: NVIDIA H100'\n")
+        program.chmod(0o755)
+    torch = None if torch_cuda == "to be fetched" else SimpleNamespace(cuda=torch_cuda)
+    assert find_cuda.nvcc_requirements(torch) == expected
+
+
+@pytest.mark.parametrize("system", [None, "12.8", "13.0"])
+def test_the_wheels_nvcc_serves_where_the_systems_does_not(install, tmp_path, system):
+    from_wheel = install("site/nvidia/cu13")
+    (libraries := tmp_path / "site/nvidia/cu13/lib").mkdir()
+    (libraries / "libcudadevrt.a").touch()
+    from_system = system and install(release=system)
+    settings, _ = configure()
+    assert settings["CMAKE_CUDA_COMPILER"] == (from_system if system == "13.0" else from_wheel)
+    assert settings.get("CMAKE_CUDA_FLAGS") == (None if system == "13.0" else f"-L{libraries}")
+
+
+@pytest.mark.parametrize(
+    ("torch_cuda", "advice"), [("13.0", f"'{WHEELS}==13.0.*'"), ("12.8", "the CUDA Toolkit 12.8")]
+)
+def test_with_no_nvcc_it_says_what_to_install(refusal, torch_cuda, advice):
+    assert advice in refusal(torch_cuda)
