@@ -7,8 +7,9 @@ that lacks one gets the cautious answer, which is slower and still right.
 import functools
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +44,7 @@ BATCH_NORM_BASE = nn.modules.batchnorm._BatchNorm
 # Makes a storage in shared memory with no copy.
 new_shared_storage = torch.UntypedStorage._new_shared
 foreach_lerp_ = torch._foreach_lerp_
+foreach_copy_ = torch._foreach_copy_
 
 # The tables in which a module keeps what it owns.
 own_parameters = operator.attrgetter("_parameters")
@@ -143,16 +145,48 @@ def dtensor_with_local(like: Any, local: Tensor) -> Tensor:
     return type(like)(local, like._spec, requires_grad=False)
 
 
+def _fsdp_groups(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
+class GatheredGroup(NamedTuple):
+    """Parameters that FSDP2 gathers together, as pairs of the gathered copy and the shard."""
+
+    pairs: list[tuple[Tensor, Tensor]]
+    in_forward: bool
+    reshard: Callable[[], None]
+
+
+def gathered_groups() -> list[GatheredGroup]:
+    """Every gathered group in this process. A forward with no backward leaves the root's so."""
+    if not (fsdp := sys.modules.get("torch.distributed.fsdp")):
+        return []
+    states = torch.distributed._composable_state._module_state_mapping
+    return [
+        GatheredGroup(
+            [
+                (getattr(p._module_info.module, p._module_info.param_name), p.sharded_param)
+                for p in group.fsdp_params
+            ],
+            group._training_state.name == "FORWARD",
+            group._to_sharded,
+        )
+        for module, state in (states.items() if states else ())
+        if isinstance(module, fsdp.FSDPModule)
+        for group in _fsdp_groups(state())
+        if not group.is_sharded
+    ]
+
+
 def holds_unreduced_gradients(module: Any) -> bool:
     """Whether an FSDP2 module has gradients that ``set_requires_gradient_sync(False)`` hid."""
-    state = module._get_fsdp_state()
-    is_plural = hasattr(state, "_fsdp_param_groups")
     return any(
         group._partial_reduce_output is not None
         or param.unsharded_accumulated_grad is not None
         or getattr(getattr(param, "_unsharded_param", None), "grad", None) is not None
-        for group in (state._fsdp_param_groups if is_plural else [state._fsdp_param_group])
-        if group is not None
+        for group in _fsdp_groups(module._get_fsdp_state())
         for param in group.fsdp_params
     )
 
