@@ -27,10 +27,11 @@ from pyutils.loss import cross_entropy as cross_entropy
 from pyutils.loss import linear_cross_entropy as linear_cross_entropy
 from pyutils.meters import *
 from pyutils.oom import *
+from pyutils.patching import patch as patch
 
 __version__ = "0.2.0"
 
-# Names that torch also has are left out, so that a star import replaces none of torch's.
+# Left out are `patch` and the names that torch also has, so that a star import hides nothing.
 __all__ = ["FloatOrTensor", "PyutilsWarning", "dist"]
 __all__ += checkpoint.__all__
 __all__ += collate.__all__

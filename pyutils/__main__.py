@@ -5,13 +5,17 @@ import pickle
 import sys
 from collections.abc import Sequence
 
-from pyutils import _self_check, checkpoint, ema
+from pyutils import _self_check, checkpoint, ema, patching
 
 
 def main(arguments: Sequence[str] = ()) -> int:
+    # The script's arguments and errors are its own, so they go through nothing below.
+    if list(arguments[:1]) == ["run"]:
+        return patching.run(list(arguments[1:]))
     parser = argparse.ArgumentParser("python -m pyutils", description=__doc__)
     parser.set_defaults(run=lambda options: _self_check.run())
     commands = parser.add_subparsers(title="commands")
+    commands.add_parser("run", help="run a script, or -m MODULE, on the kernels")
     checkpoint.add_commands(commands)
     ema.add_commands(commands)
     options = parser.parse_args(arguments)

@@ -45,11 +45,16 @@ BATCH_NORM_BASE = nn.modules.batchnorm._BatchNorm
 new_shared_storage = torch.UntypedStorage._new_shared
 foreach_lerp_ = torch._foreach_lerp_
 foreach_copy_ = torch._foreach_copy_
+# A clone that shares its memory until either side is written.
+copy_on_write = getattr(torch, "_lazy_clone", torch.clone)
+# Takes a `torch.library.Library`'s kernels out of the dispatcher.
+destroy_library = operator.methodcaller("_destroy")
 
 # The tables in which a module keeps what it owns.
 own_parameters = operator.attrgetter("_parameters")
 own_buffers = operator.attrgetter("_buffers")
 own_children = operator.attrgetter("_modules")
+own_forward_hooks = operator.attrgetter("_forward_hooks")
 # The attribute in which a state dict records the version of each layer.
 LAYER_VERSIONS = "_metadata"
 # The method that makes a DataLoader's iterator, and the mark of torchdata's when it is used up.
@@ -219,4 +224,12 @@ def error_inside_compiler(error: BaseException) -> BaseException | None:
 def constant_when_compiled(function: F) -> F:
     """``torch.compiler.assume_constant_result``, without its second-long import of dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def hide_from_compiler(function: F) -> F:
+    """``torch.compiler.disable``, with no cost for each call. For the tested versions only."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function

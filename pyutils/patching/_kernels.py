@@ -1,0 +1,116 @@
+"""The kernels as the patches call them: with the libraries' rules, or not at all."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from pyutils._core import torch_compat
+from pyutils._core.sharding import is_dtensor
+from pyutils.ema import ema_update_
+from pyutils.loss import cross_entropy
+from pyutils.ops import native
+from pyutils.patching._replacement import Declined
+
+T = TypeVar("T")
+
+# Below these sizes the library is as quick. A GPU must first have more to do than its host.
+MIN_CPU_LOGITS, MIN_CUDA_LOGITS, MIN_STRIDED_CLASSES = 1 << 16, 1 << 23, 16
+MIN_TENSORS = 8
+# From this many classes on, it pays to fuse the head into the loss.
+LARGE_HEAD = 10_000
+TOO_SMALL = "too small to gain"
+TRACED = "under torch.compile, tracing or torch.func"
+STRIDED = "a memory layout on which torch is as quick"
+UNUSUAL = "arguments that the kernel does not take"
+
+_AVERAGE_DTYPES = (torch.float32, torch.float64)
+
+
+def require_kernel(op: str, device: torch.device, *tensors: object) -> None:
+    if not torch_compat.is_eager():
+        raise Declined(TRACED)
+    if any(t is not None and type(t) not in torch_compat.ORDINARY_TYPES for t in tensors):
+        raise Declined("tensor subclasses")
+    if native.choose_path(device, op=op) != native.DIRECT:
+        raise Declined(f"no kernel for {device.type} here; `python -m pyutils` says why")
+
+
+def or_decline(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """Call a function that has no side effects. The library then raises in its own words."""
+    try:
+        return function(*args, **kwargs)
+    except (TypeError, ValueError, LookupError, RuntimeError):
+        raise Declined(UNUSUAL) from None
+
+
+def require_size(logits: Tensor) -> None:
+    # To compare the size of a fake tensor would tie its graph to the answer.
+    is_real = type(logits) in torch_compat.ORDINARY_TYPES
+    if is_real and logits.numel() < (MIN_CPU_LOGITS if logits.is_cpu else MIN_CUDA_LOGITS):
+        raise Declined(TOO_SMALL)
+
+
+def loss(logits: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any) -> Tensor:
+    """``F.cross_entropy``, for the arguments that both it and the kernel take."""
+    require_kernel("cross_entropy", logits.device, logits, target, weight)
+    if logits.is_nested or logits.layout != torch.strided or logits.dim() < 2 or not logits.numel():
+        raise Declined(UNUSUAL)
+    is_image = logits.is_contiguous() and logits.shape[1] >= MIN_STRIDED_CLASSES
+    if logits.stride(1) != 1 and not is_image:
+        raise Declined(STRIDED)
+    if target.requires_grad or (weight is not None and weight.requires_grad):
+        raise Declined("targets or class weights that need a gradient")
+
+    # On the CPU, autocast has already cast what it will.
+    is_autocast = logits.is_cuda and torch.is_autocast_enabled("cuda")
+    dtype = torch.promote_types(logits.dtype, torch.float32) if is_autocast else logits.dtype
+    if target.is_floating_point():
+        fits = target.shape == logits.shape and options.get("ignore_index", -1) < 0
+        dtype = torch.promote_types(dtype, target.dtype)
+        fits = fits and (dtype != torch.float64 or logits.dtype == dtype)
+    else:
+        fits = target.dtype == torch.int64 and target.shape == logits.shape[:1] + logits.shape[2:]
+    if not fits or (weight is not None and weight.dtype != dtype):
+        raise Declined(UNUSUAL)
+    if logits.requires_grad and torch.is_grad_enabled():
+        # Backward reads the logits, which torch lets a script overwrite before then. CUDA graphs
+        # manage their own storages, so those are not shared.
+        logits = or_decline(torch_compat.copy_on_write, logits) if logits.is_cpu else logits.clone()
+    return or_decline(cross_entropy, logits, target, weight, dtype=dtype, **options)
+
+
+def check_dtypes(averages: Iterable[Tensor]) -> None:
+    if any(average.dtype not in _AVERAGE_DTYPES for average in averages):
+        raise Declined("16-bit or integer averages, which the library rounds in its own way")
+
+
+def check_pairs(
+    averages: Sequence[Tensor], tensors: Sequence[Tensor], may_move: bool = False
+) -> None:
+    """Decline what the kernel would do otherwise than a loop over these pairs."""
+    if len(averages) < MIN_TENSORS:
+        raise Declined(TOO_SMALL)
+    if len(averages) != len(tensors):
+        raise Declined(UNUSUAL)
+    if any(hasattr(tensor, "ds_id") for tensor in tensors):
+        raise Declined("ZeRO-3")
+    both = (*averages, *tensors)
+    if is_dtensor(averages[0]) and len(set(map(type, both))) == 1:
+        both = torch_compat.dtensor_locals(both)
+    one_of_each_type = dict(zip(map(type, both), both, strict=True)).values()
+    require_kernel("ema", averages[0].device, *one_of_each_type)
+    ours, theirs = both[: len(averages)], both[len(averages) :]
+    if not may_move and list(map(Tensor.get_device, ours)) != list(map(Tensor.get_device, theirs)):
+        raise Declined(UNUSUAL)
+    addresses = list(filter(None, map(Tensor.data_ptr, ours)))
+    if len(set(addresses)) < len(addresses):
+        raise Declined("tied weights, which the library updates twice")
+
+
+def average_(averages: Sequence[Tensor], tensors: Sequence[Tensor], decay: float) -> None:
+    try:
+        ema_update_(averages, tensors, decay)
+    except (TypeError, ValueError):  # from its checks, which come before any update
+        raise Declined(UNUSUAL) from None
