@@ -7,7 +7,7 @@ from torch import tensor
 from torch.autograd import forward_ad
 
 from pyutils import PadCollator, collate_fn, pad_sequence
-from pyutils.ops.pad import pad_plain
+from pyutils.ops.pad import pad_fallback
 from tests.collate.reference import DTYPES, assert_same, padded, random_tensor
 from tests.versions import OP_ERROR
 
@@ -19,10 +19,10 @@ def make_rows(device, lengths=(3, 0, 2), dtype=torch.float64):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_kernel_and_plain_version_match_the_reference(device, native_backend, dtype):
+def test_kernel_and_fallback_match_the_reference(device, native_backend, dtype):
     rows = [random_tensor((2, n), dtype, device).T for n in (9, 0, 3)]
     expected = padded(rows, 1, left=True, multiple_of=4).transpose(0, 1)
-    for kernel in (pad_op, pad_plain):
+    for kernel in (pad_op, pad_fallback):
         assert_same(kernel(rows, torch.ones(()).to(dtype), False, True, 4), expected)
 
 

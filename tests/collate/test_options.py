@@ -1,6 +1,8 @@
 """PadCollator's options by field, on batches as real datasets give them."""
 
+import collections
 import pickle
+import types
 import warnings
 
 import numpy as np
@@ -11,19 +13,13 @@ from hypothesis import strategies as st
 from torch import tensor
 from torch.utils.data import DataLoader
 
-from pyutils import PadCollator, collate_fn
-from pyutils.collate import _joiner
+from pyutils import PackCollator, PadCollator, collate_fn
 from tests.collate.reference import DTYPES, assert_same, padded, random_tensor
-from tests.collate.test_properties import columns
+from tests.collate.strategies import columns
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
-
-@pytest.fixture
-def without_conversion(backend, monkeypatch):
-    """Like ``backend``, but the kernels must take the samples as they are."""
-    if backend != "python":
-        monkeypatch.setattr(_joiner.Joiner, "_convert", None)
+TOKENIZER = types.SimpleNamespace(pad_token_id=0)
 
 
 def test_text_with_images(without_conversion):
@@ -39,19 +35,50 @@ def test_text_with_images(without_conversion):
 
 @pytest.mark.parametrize(
     ("option", "value", "shape", "result"),
-    [("multiple_of", 8, (3, 6, 6), (2, 8, 6, 6)), ("max_length", 64, (80, 30), (2, 64, 30))],
+    [
+        ("multiple_of", 8, (3, 6, 6), (2, 8, 6, 6)),
+        ("max_length", 128, (3000, 80), (2, 128, 80)),
+        ("max_length", 128, (16000,), (2, 128)),
+    ],
 )
-def test_one_value_that_reshapes_an_image_warns_once(backend, option, value, shape, result):
-    batch = [{"ids": [1] * n, "x": torch.ones(shape)} for n in (3, 70)]
+def test_one_value_that_would_reshape_features_is_refused(backend, option, value, shape, result):
+    batch = [{"ids": [1] * n, "x": torch.ones(shape)} for n in (3, 170)]
     collator = PadCollator(**{option: value})
-    with pytest.warns(UserWarning, match=f"{option}={value} also changes .* field 'x'"):
-        assert collator(batch)["x"].shape == result
-    assert collator(batch)["x"].shape == result
+    with pytest.raises(ValueError, match=f"{option}={value} would change field 'x' .* by key"):
+        collator(batch)
     assert PadCollator(**{option: {"ids": value}})(batch)["x"].shape == (2, *shape)
     assert PadCollator(**{option: {"x": value}})(batch)["x"].shape == result
-    assert PadCollator(**{option: value})([(s["x"], 1) for s in batch])[0].shape == result
-    unchanged = [{"ids": [1], "x": torch.ones(8, 2)}]
-    assert PadCollator(**{option: value})(unchanged)["x"].shape == (1, 8, 2)
+    assert collator([(s["x"], 1) for s in batch])[0].shape == result
+    assert collator([{"ids": [1], "x": torch.ones(8, 2)}])["x"].shape == (1, 8, 2)
+    aligned = collator([{"ids": s["ids"], "x": torch.ones(len(s["ids"]), 4)} for s in batch])
+    assert aligned["x"].shape == (*aligned["ids"].shape, 4)
+
+
+@pytest.mark.parametrize("make", [tensor, np.array])
+def test_mixed_dtypes_are_promoted_by_the_kernels(without_conversion, make):
+    rows = [make(np.array(row, dtype)) for row, dtype in [([200], "u1"), ([-1, 2], "i1")]]
+    assert_same(collate_fn(rows), tensor([[200, 0], [-1, 2]], dtype=torch.int16))
+
+
+@pytest.mark.parametrize(
+    "collate", [collate_fn, PadCollator(), PackCollator(), PadCollator.for_tokenizer(TOKENIZER)]
+)
+def test_no_stop_iteration_leaves_a_collator(backend, collate):
+    class Lazy(collections.UserDict):
+        def __getitem__(self, key):
+            return next(iter(()))
+
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(DataLoader([Lazy(input_ids=[1])] * 2, collate_fn=collate))
+
+
+def test_a_pickle_holds_the_public_class_and_its_arguments():
+    for collator in (
+        PadCollator(masks={"a": "m"}),
+        PadCollator.for_tokenizer(TOKENIZER),
+        PackCollator(),
+    ):
+        assert b"pyutils.collate._" not in pickle.dumps(collator)
 
 
 def test_speech_features_with_transcripts(without_conversion):

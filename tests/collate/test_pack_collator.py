@@ -8,7 +8,6 @@ from torch import tensor
 from torch.utils.data import DataLoader
 
 from pyutils import PackCollator, PadCollator
-from pyutils.collate import _joiner
 from tests.collate.reference import assert_same
 
 
@@ -17,9 +16,7 @@ def int32(values):
 
 
 @pytest.mark.parametrize("make", [list, tuple, tensor, lambda ids: np.array(ids, np.uint16)])
-def test_two_samples(backend, monkeypatch, make):
-    if backend != "python":
-        monkeypatch.setattr(_joiner.Joiner, "_convert", None)  # the kernels take them as they are
+def test_two_samples(without_conversion, make):
     expected = {
         "input_ids": tensor([[5, 6, 7, 8, 9]]),
         "labels": tensor([[-100, 6, 7, -100, 9]]),
@@ -29,6 +26,7 @@ def test_two_samples(backend, monkeypatch, make):
         "cu_seq_lens_k": int32([0, 3, 5]),
         "max_length_q": 3,
         "max_length_k": 3,
+        "use_cache": False,
     }
     rows = [make([5, 6, 7]), make([8, 9])]
     collator = pickle.loads(pickle.dumps(PackCollator()))
@@ -65,6 +63,7 @@ def test_padding_and_other_fields(backend, make, own_labels, workers):
         "cu_seq_lens_k": int32([0, 2, 3, 6]),
         "max_length_q": 3,
         "max_length_k": 3,
+        "use_cache": False,
         "weight": tensor([[0.5, 0.5, 0.5, 0, 0, 0]]),
         "top": tensor([[[1.0, 1]] * 3 + [[0, 0]] * 3]),
         "score": tensor([2, 1]),
@@ -86,7 +85,7 @@ def test_rows_long_enough_for_threads(device, backend):
 @pytest.mark.parametrize(
     ("last", "error", "message"),
     [
-        ({"labels": [1]}, ValueError, "'labels' of sample 1 has 1 steps, but .*'input_ids' has 2"),
+        ({"labels": [1]}, ValueError, "'labels' of sample 1 has 1 tokens, but .*'input_ids' has 2"),
         ({"attention_mask": [1, 0]}, ValueError, "'attention_mask' of sample 1 has a 0"),
         ({"input_ids": [1, 0.5]}, ValueError, "'input_ids' of sample 1 has the value 0.5"),
         ({"input_ids": "ab"}, TypeError, "'input_ids' of sample 1 .* str"),
@@ -122,7 +121,7 @@ def test_equals_transformers_collator(backend, own_labels):
     theirs = transformers.DataCollatorWithFlattening(
         return_flash_attn_kwargs=True, return_seq_idx=True
     )
-    assert_same(PackCollator()(samples), theirs(samples))
+    assert_same(PackCollator()(samples), theirs(samples) | {"use_cache": False})
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
@@ -136,17 +135,16 @@ def test_llama_learns_the_same_from_a_packed_batch(attention):
     rows = [torch.randint(50, (n,)).tolist() for n in (9, 2, 1, 14)]
     samples = [{"input_ids": row, "labels": row} for row in rows]
 
-    def learn(batch, **options):
-        loss = model(**batch, **options).loss
+    def learn(batch):
+        loss = model(**batch).loss
         return loss, torch.autograd.grad(loss, list(model.parameters()))
 
     expected = learn(PadCollator.for_tokenizer(types.SimpleNamespace(pad_token_id=0))(samples))
     packed = PackCollator(multiple_of=16)(samples)
     # transformers computes the norms and the loss in float32.
-    torch.testing.assert_close(learn(packed, use_cache=False), expected, rtol=1e-5, atol=1e-6)
-    # The docs warn of this: with a mask, the samples attend to each other.
-    mask = torch.ones_like(packed["input_ids"])
-    assert abs(learn(packed, use_cache=False, attention_mask=mask)[0] - expected[0]) > 1e-4
+    assert config.use_cache
+    torch.testing.assert_close(learn(packed), expected, rtol=1e-5, atol=1e-6)
+    assert abs(learn(packed | {"use_cache": True})[0] - expected[0]) > 1e-4
 
 
 @pytest.mark.parametrize("key", ["labels", "shift_labels"])
@@ -154,3 +152,24 @@ def test_padding_is_ignored_in_labels_that_are_shifted_already(backend, key):
     samples = [{"input_ids": [5, 6], key: [6, 7]}, {"input_ids": [8], key: [9]}]
     out = PackCollator(labels=None, multiple_of=4)(samples)
     assert out[key].tolist() == [[6, 7, 9, -100]]
+
+
+def test_labels_of_each_sample_are_padded_with_the_ignored_label(backend):
+    samples = [{"input_ids": [5] * 3, "span_labels": labels} for labels in ([1, 2], [3])]
+    assert PackCollator()(samples)["span_labels"].tolist() == [[1, 2], [3, -100]]
+
+
+def test_a_nested_mask_is_an_error_and_does_not_end_the_epoch(backend):
+    samples = [{"input_ids": [7] * n, "attention_mask": [[1] * n]} for n in (2, 3)]
+    with pytest.raises(ValueError, match="'attention_mask' needs one number for each token"):
+        list(DataLoader(samples, 2, collate_fn=PackCollator()))
+
+
+@pytest.mark.parametrize("key", ["input_ids", "labels"])
+@pytest.mark.parametrize("make", [lambda x: x, torch.Tensor.numpy])
+def test_too_many_tokens_are_refused_before_any_memory_is_taken(backend, key, make):
+    huge = make(torch.zeros(1, dtype=torch.uint8).expand(2**50))  # no allocation could succeed
+    with pytest.raises(ValueError, match=f"needs 1 to .* tokens, got {2**50}"):
+        PackCollator()([{"input_ids": [1]} | {key: huge}])
+    with pytest.raises(ValueError, match=f"needs 1 to .* tokens, got {2**50}"):
+        PackCollator(multiple_of=2**50)([[1]])

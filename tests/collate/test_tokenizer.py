@@ -145,3 +145,12 @@ def test_errors_say_what_to_do(tokenizer):
     tokenizer.pad_token = None
     with pytest.raises(ValueError, match=r"tokenizer\.pad_token = tokenizer\.eos_token"):
         PadCollator.for_tokenizer(tokenizer)
+
+
+@pytest.mark.parametrize("make", [list, lambda row: np.array(row, np.uint16)])
+@pytest.mark.parametrize("ids", [([5, 6, 7], [8]), ([5], [8])], ids=["aligned", "other lengths"])
+def test_any_integer_labels_are_padded_with_the_ignored_label(backend, make, ids):
+    rows = zip(ids, ([6, 7, 2], [2]), strict=True)
+    samples = [{"input_ids": row, "shift_labels": make(labels)} for row, labels in rows]
+    out = PadCollator.for_tokenizer(types.SimpleNamespace(pad_token_id=0))(samples)
+    assert out["shift_labels"].tolist() == [[6, 7, 2], [2, -100, -100]]

@@ -1,3 +1,4 @@
+import copy
 import gc
 import io
 import os
@@ -42,11 +43,15 @@ def tensors_in(batch):
             yield value
 
 
+def is_in_shared_memory(tensor):
+    return getattr(tensor.untyped_storage(), "slice_of", tensor).is_shared()
+
+
 def collate_both_ways(samples):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         batches = [collate_fn(samples), COLLATOR(samples)]
-    return batches, [t.is_shared() for batch in batches for t in tensors_in(batch)]
+    return batches, [is_in_shared_memory(t) for batch in batches for t in tensors_in(batch)]
 
 
 def load(samples, collate, batch_size=2, **options):
@@ -62,8 +67,7 @@ def test_a_worker_writes_the_same_batch_into_shared_memory(worker_backend, start
         assert_same(batches, expected)
         assert all(shared) and not any(shared_here)
         for batch in batches:
-            storages = {t.untyped_storage().data_ptr() for t in tensors_in(batch)}
-            assert len(storages) == len({t.dtype for t in tensors_in(batch)})
+            assert all(t.untyped_storage().nbytes() == t.nbytes for t in tensors_in(batch))
             assert all(t.data_ptr() % 64 == 0 for t in tensors_in(batch))
             file = io.BytesIO()
             torch.save(batch, file)
@@ -87,13 +91,36 @@ def count_shared_descriptors():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("collate", [collate_fn, PadCollator()], ids=["collate_fn", "PadCollator"])
-def test_one_descriptor_for_each_batch_and_dtype(worker_backend, collate):
+def test_one_descriptor_for_each_batch(worker_backend, collate):
     dtypes = [torch.int64, torch.float32]
-    samples = [{k: torch.ones(n, dtype=dtypes[k % 2]) for k in range(100)} for n in range(1, 7)]
+    samples = [{k: torch.ones(n, dtype=dtypes[k % 2]) for k in range(4)} for n in range(9, 15)]
     gc.collect()
     before = count_shared_descriptors()
     batches = load(samples, collate, multiprocessing_context="fork")
-    assert count_shared_descriptors() - before == len(batches) * len(dtypes) == 6
+    assert count_shared_descriptors() - before == len(batches) == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("collate", [collate_fn, PadCollator()], ids=["collate_fn", "PadCollator"])
+def test_a_small_field_that_is_saved_or_kept_holds_no_other(worker_backend, collate):
+    samples = [{"ids": torch.arange(2000), "label": n} for n in range(8)]
+    gc.collect()
+    before = count_shared_descriptors()
+    labels = load(samples, collate, 8, multiprocessing_context="fork")[0]["label"]
+    torch.save(labels, file := io.BytesIO())
+    assert labels.tolist() == list(range(8)) and len(file.getvalue()) < 3000
+    assert count_shared_descriptors() == before
+
+
+def test_a_batch_that_is_changed_in_the_worker_arrives_changed(worker_backend):
+    def collate(samples):
+        batch = collate_fn(samples)
+        batch["a"].add_(1)
+        return batch["a"], batch["a"][1:], copy.deepcopy(batch["b"]), batch["b"].share_memory_()
+
+    samples = [{"a": tensor([n]), "b": tensor([-n])} for n in (1, 2)]
+    (batch,) = load(samples, collate, multiprocessing_context="fork")
+    assert [t.flatten().tolist() for t in batch] == [[2, 3], [3], [-1, -2], [-1, -2]]
 
 
 class Clips(torch.utils.data.Dataset):
@@ -102,7 +129,7 @@ class Clips(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         item = collate_fn([{"frames": torch.ones(n)} for n in (1, index)], cat_tensors=True)
-        item["was_shared"] = item["frames"].is_shared()
+        item["was_shared"] = is_in_shared_memory(item["frames"])
         return item
 
 
