@@ -5,7 +5,7 @@ import pickle
 import sys
 from collections.abc import Sequence
 
-from pyutils import _self_check, checkpoint, ema, patching
+from pyutils import _self_check, _switch, checkpoint, ema, patching
 
 
 def main(arguments: Sequence[str] = ()) -> int:
@@ -16,6 +16,7 @@ def main(arguments: Sequence[str] = ()) -> int:
     parser.set_defaults(run=lambda options: _self_check.run())
     commands = parser.add_subparsers(title="commands")
     commands.add_parser("run", help="run a script, or -m MODULE, on the kernels")
+    _switch.add_commands(commands)
     checkpoint.add_commands(commands)
     ema.add_commands(commands)
     options = parser.parse_args(arguments)

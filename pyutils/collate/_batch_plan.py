@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyutils.ops import columns
+from pyutils.collate._joiner import takes_direct_path
+from pyutils.ops.sequences import best_fit
 
 # About how many batches a window fills. A larger one wastes fewer tokens, and mixes less.
 _WINDOW_FOR_PADDING, _WINDOW_FOR_PACKING = 128, 512
@@ -73,7 +74,7 @@ def make_plan(
     windows = math.ceil(fewest_batches / (_WINDOW_FOR_PACKING if pack else _WINDOW_FOR_PADDING))
     if random is not None and fewest_batches >= 8:
         windows = max(windows, 2)  # one would give the same batches in every epoch
-    direct = pack and columns.is_direct()
+    direct = pack and takes_direct_path()
 
     sizes = []
     for window in np.array_split(order, windows):  # these are views, sorted in place
@@ -81,7 +82,7 @@ def make_plan(
         longest_first = _stable_argsort(own.max() - own)
         own = own[longest_first].astype(np.int64)
         if pack:
-            bins = columns.best_fit(own, max_tokens, max_samples, direct)
+            bins = best_fit(own, max_tokens, max_samples, direct)
             window[:] = window[longest_first[_stable_argsort(bins)]]
             sizes.append(np.bincount(bins))
         else:
