@@ -4,11 +4,17 @@ from pyutils.loss._distillation import distillation_loss
 from pyutils.loss._functions import cross_entropy as cross_entropy
 from pyutils.loss._functions import token_stats
 from pyutils.loss._linear import linear_cross_entropy as linear_cross_entropy
-from pyutils.loss._linear import linear_token_stats
+from pyutils.loss._linear import linear_distillation_loss, linear_token_stats
 from pyutils.loss._modules import CrossEntropyLoss as CrossEntropyLoss
 from pyutils.loss._modules import LabelSmoothingCrossEntropy
 
-__all__ = ["LabelSmoothingCrossEntropy", "distillation_loss", "linear_token_stats", "token_stats"]
+__all__ = [
+    "LabelSmoothingCrossEntropy",
+    "distillation_loss",
+    "linear_distillation_loss",
+    "linear_token_stats",
+    "token_stats",
+]
 
 # Saved objects and `torch.serialization.safe_globals` both go by this name.
 CrossEntropyLoss.__module__ = LabelSmoothingCrossEntropy.__module__ = __name__

@@ -8,14 +8,10 @@ from torch import Tensor
 
 from pyutils._core.checks import INT64_MAX, check_choice, check_int, check_number
 from pyutils._core.layout import check_strided
-from pyutils._core.torch_compat import constant_when_compiled
-from pyutils._core.warnings import warn
-from pyutils.ops import cross_entropy_plain as plain
-from pyutils.ops.cross_entropy_plain import Options, Weights
-from pyutils.ops.logits import accumulator
-from pyutils.ops.token_stats_plain import StatsOptions
+from pyutils.ops.cross_entropy_fallback import REDUCTIONS, Options, mean_shares
+from pyutils.ops.logits import MEAN, Weights, accumulator, denominator
+from pyutils.ops.token_stats_fallback import StatsOptions
 
-_REDUCTIONS = ("none", "mean", "sum")  # in the order of their codes
 _FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.uint8)
 _FLOAT32_TINY, _FLOAT32_MAX = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
@@ -33,9 +29,14 @@ def _check_ignore_index(ignore_index: int) -> int:
     return check_int("ignore_index", ignore_index, -INT64_MAX - 1, INT64_MAX)
 
 
-def _check_divisor(name: str, value: float) -> float:
+def check_divisor(name: str, value: float) -> float:
     """The kernels need both it and its inverse as float32."""
     return check_number(name, value, _FLOAT32_TINY, _FLOAT32_MAX)
+
+
+def check_reduction(reduction: str) -> int:
+    check_choice("reduction", reduction, REDUCTIONS)
+    return REDUCTIONS.index(reduction)
 
 
 def check_options(
@@ -47,17 +48,16 @@ def check_options(
     dtype: torch.dtype | None,
     skip_masked: bool = False,
 ) -> Options:
-    check_choice("reduction", reduction, _REDUCTIONS)
     if dtype is not None:
         check_choice("dtype", dtype, _FLOAT_DTYPES)
     if skip_masked is not False:
         check_choice("skip_masked", skip_masked, (False, True))
     return Options(
         _check_ignore_index(ignore_index),
-        _REDUCTIONS.index(reduction),
+        check_reduction(reduction),
         check_number("label_smoothing", smoothing, 0, 1),
         check_number("z_loss", z_loss, 0, _FLOAT32_MAX),
-        0.0 if softcap is None else _check_divisor("softcap", softcap),
+        0.0 if softcap is None else check_divisor("softcap", softcap),
         bool(skip_masked),
     )
 
@@ -67,8 +67,8 @@ def check_stats_options(
 ) -> StatsOptions:
     return StatsOptions(
         _check_ignore_index(ignore_index),
-        _check_divisor("temperature", temperature),
-        0.0 if softcap is None else _check_divisor("softcap", softcap),
+        check_divisor("temperature", temperature),
+        0.0 if softcap is None else check_divisor("softcap", softcap),
     )
 
 
@@ -129,24 +129,6 @@ def check_stats_target(target: Tensor, rows: torch.Size) -> Tensor:
     return target.long()
 
 
-def as_probabilities(target: Tensor, input: Tensor) -> Tensor:
-    """The kernels read probabilities in the dtype of the logits or in that of their sums."""
-    return target if target.dtype == input.dtype else target.to(accumulator(input.dtype))
-
-
-def warn_if_ignoring_a_class(ignore_index: int, input: Tensor, class_dim: int) -> None:
-    if ignore_index < input.shape[check_class_dim(class_dim, input)]:
-        _warn_of_ignore_index()
-
-
-@constant_when_compiled
-def _warn_of_ignore_index() -> None:
-    warn(
-        "ignore_index names a class, but has no effect on probability targets. To leave rows out, "
-        "give them a token_weight of 0.",
-    )
-
-
 def check_classes(classes: int) -> None:
     if classes == 0:
         raise ValueError("the logits have no classes")
@@ -159,7 +141,7 @@ def check_weights(
     input: Tensor,
     rows: torch.Size,
     classes: int,
-    options: Options,
+    reduction: int,
 ) -> Weights:
     check_classes(classes)
     if weight is None and token_weight is None and normalizer is None:
@@ -178,7 +160,7 @@ def check_weights(
 
     if isinstance(token_weight, Tensor):
         token_weight = _one_for_each_row("token_weight", token_weight, rows)
-    if normalizer is not None and options.reduction != plain.MEAN:
+    if normalizer is not None and reduction != MEAN:
         raise ValueError("normalizer replaces a mean's denominator, so it needs reduction='mean'")
     if isinstance(normalizer, Tensor):
         check_strided("normalizer", normalizer)
@@ -200,17 +182,13 @@ def balance_z_loss(weights: Weights, target: Tensor, options: Options) -> Weight
     That mean divides by the weights of the targets, the z-loss included. Scaling the weights so
     that they add up to the number of tokens leaves the cross-entropy as it was.
     """
-    is_divided_by_them = options.reduction == plain.MEAN and weights.normalizer is None
+    is_divided_by_them = options.reduction == MEAN and weights.normalizer is None
     if weights.classes is None or not (options.z_loss and is_divided_by_them):
         return weights
-    dtype = weights.classes.dtype
-
-    def denominator(given: Weights) -> Tensor:
-        return plain.denominator(
-            plain.target_weights(target, given, options, dtype), given, options
-        )
-
-    tokens, weighted = denominator(weights._replace(classes=None)), denominator(weights)
+    tokens, weighted = (
+        denominator(mean_shares(target, given, options, weights.classes.dtype), given)
+        for given in (weights._replace(classes=None), weights)
+    )
     return weights._replace(classes=weights.classes * (tokens / weighted))
 
 
@@ -220,9 +198,11 @@ def autocast_dtype(input: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if is_on else None
 
 
-def cast_result(loss: Tensor, dtype: torch.dtype | None, input: Tensor) -> Tensor:
-    if dtype is None:
-        if loss.dtype == input.dtype or autocast_dtype(input):
-            return loss
-        dtype = input.dtype
-    return loss.to(dtype)
+def result_dtype(dtype: torch.dtype | None, input: Tensor, *factors: Tensor | None) -> torch.dtype:
+    """``dtype``, or what torch's loss would have: the input's, promoted by any ``factors``."""
+    if dtype is not None:
+        return dtype
+    dtype = input.dtype
+    for factor in factors:
+        dtype = dtype if factor is None else torch.promote_types(dtype, factor.dtype)
+    return torch.float32 if dtype.itemsize == 2 and autocast_dtype(input) else dtype

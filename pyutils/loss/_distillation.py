@@ -7,6 +7,7 @@ from pyutils._core.checks import check_number
 from pyutils.loss import _arguments as checks
 from pyutils.ops.distillation import distillation
 from pyutils.ops.distillation_fallback import DistillationOptions
+from pyutils.ops.logits import reduce
 
 
 def distillation_loss(
@@ -58,22 +59,13 @@ def distillation_loss(
             f"input has {classes} classes, and teacher {teacher.shape[-1]}. If the rest is "
             f"padding, pass input[..., :{fewer}] and teacher[..., :{fewer}]: neither is copied."
         )
-    how = checks.check_options(-100, reduction, 0.0, 0.0, None, None)
-    _, weight, total = checks.check_weights(
-        None, token_weight, normalizer, input, rows, classes, how
-    )
+    how = checks.check_reduction(reduction)
+    weights = checks.check_weights(None, token_weight, normalizer, input, rows, classes, how)
+    weight = weights.tokens
     # A weight that is being learned has a gradient even while it is 0.
     skips = None if weight is None or weight.requires_grad else weight
     losses = distillation(input, teacher.detach(), skips, options)
-    shares = torch.ones_like(losses) if weight is None else weight
-    losses = losses if weight is None else losses * weight
-    if reduction != "mean":
-        return losses.sum() if reduction == "sum" else losses
-    # A batch of padding has a token count of 0, and must add nothing to a running loss.
-    count = shares.sum()
-    return losses.sum() / (
-        count if total is None else total.masked_fill((total == 0) & (count == 0), 1)
-    )
+    return reduce(losses, torch.ones_like(losses), weights, how)
 
 
 def check_options(
@@ -84,9 +76,9 @@ def check_options(
     teacher_softcap: float | None,
 ) -> DistillationOptions:
     def divisor(name: str, value: float | None, default: float) -> float:
-        return default if value is None else checks._check_divisor(name, value)
+        return default if value is None else checks.check_divisor(name, value)
 
-    temperature = checks._check_divisor("temperature", temperature)
+    temperature = checks.check_divisor("temperature", temperature)
     return DistillationOptions(
         check_number("beta", beta, 0, 1),
         temperature,

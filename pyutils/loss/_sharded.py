@@ -1,4 +1,4 @@
-"""The losses over DTensor logits, in plain torch, with no gathering. Classes are last.
+"""The losses over DTensor logits, in torch's own operations. Classes are last.
 
 Each rank sums a few terms over its own classes, relative to the row's maximum. The totals for
 all rows then reach every rank, and the rest is done as in one process.
@@ -14,10 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyutils.loss._shards import Shard
-from pyutils.ops import cross_entropy_plain as plain
-from pyutils.ops.cross_entropy_plain import Options, Weights
-from pyutils.ops.logits import accumulator, apply_softcap, check_targets
-from pyutils.ops.token_stats_plain import StatsOptions
+from pyutils.ops.cross_entropy_fallback import Options, counted_rows, mean_shares
+from pyutils.ops.logits import Weights, accumulator, apply_softcap, as_indices, reduce, weighted
+from pyutils.ops.token_stats_fallback import StatsOptions
 
 Loss = TypeVar("Loss", bound=Callable[..., Any])
 
@@ -44,8 +43,8 @@ def cross_entropy(logits: Tensor, target: Tensor, weights: Weights, options: Opt
         ids = _checked_ids(target, logits.shape[-1], options.ignore_index)
     # Which rows count, and for how much, does not depend on the values of probabilities.
     labels = target if has_indices else shard.logits.new_empty((*logits.shape[:-1], 1))
-    counted = plain.counted_rows(labels, weights, options)
-    shares = plain.target_weights(labels, weights, options, dtype)
+    counted = counted_rows(labels, weights, options)
+    shares = mean_shares(labels, weights, options, dtype)
 
     stored = _without_ignored_rows(shard, shard.logits, counted)
     capped = apply_softcap(stored, options.softcap)
@@ -54,7 +53,7 @@ def cross_entropy(logits: Tensor, target: Tensor, weights: Weights, options: Opt
     class_weight = None if weights.classes is None else shard.part_of_classes(weights.classes)
 
     def weighted_sum(values: Tensor) -> Tensor:
-        return (values if class_weight is None else values * class_weight).sum(-1)
+        return weighted(values, class_weight).sum(-1)
 
     terms = {"exp": shifted.exp().sum(-1)}
     if has_indices:
@@ -86,10 +85,8 @@ def cross_entropy(logits: Tensor, target: Tensor, weights: Weights, options: Opt
         losses = (1 - options.smoothing) * losses + options.smoothing * uniform
     if options.z_loss:
         losses = losses + options.z_loss * (peak.squeeze(-1) + log_sum).square()
-    if weights.tokens is not None:
-        losses = losses * weights.tokens
-    divisor = plain.denominator(shares, weights, options)
-    return shard.as_dtensor(plain.reduce(torch.where(counted, losses, 0), divisor, options))
+    losses = torch.where(counted, losses, 0)
+    return shard.as_dtensor(reduce(losses, shares, weights, options.reduction))
 
 
 @_eager_before_torch_2_14
@@ -129,10 +126,8 @@ def token_stats(
 
 def _checked_ids(target: Tensor, classes: int, ignore_index: int) -> Tensor:
     """``target`` with 0 where it is ignored. Unchecked, an id out of range would add 0."""
-    if target.is_cpu and not torch.compiler.is_compiling():
-        check_targets(target, classes, ignore_index)
-    # Elsewhere the look-up asserts on the device, with no wait.
-    ids = torch.where(target == ignore_index, 0, target)
+    ids = as_indices(target, classes, ignore_index)
+    # The look-up asserts on the device, with no wait.
     return torch.arange(classes, device=ids.device).index_select(0, ids.flatten()).view(ids.shape)
 
 

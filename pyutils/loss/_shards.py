@@ -15,12 +15,7 @@ from torch import Tensor
 from pyutils._core.sharding import is_dtensor
 
 # There, the gradient that `to_local` hands back has no history, and nothing says so.
-_TO_LOCAL_CUTS_THE_GRAPH = torch.__version__ < "2.12"
-
-
-def full_tensor(value: Any) -> Any:
-    """A DTensor as a plain tensor, and anything else as it is."""
-    return value.full_tensor() if is_dtensor(value) else value
+_TO_LOCAL_DETACHES = torch.__version__ < "2.12"
 
 
 def replicated_like(value: Tensor, like: Any) -> Tensor:
@@ -64,7 +59,7 @@ class Shard:
 
     def part_of_classes(self, values: Tensor) -> Tensor:
         """This rank's part of a whole tensor that has one value for each class."""
-        return _Share.apply(values, self._groups)[self.classes]
+        return _CopyToTensorParallel.apply(values, self._groups)[self.classes]
 
     def part_of_probabilities(self, values: Any) -> Tensor:
         """This rank's part of a whole tensor, or of a DTensor, that is shaped like the logits."""
@@ -72,16 +67,16 @@ class Shard:
             return values.redistribute(
                 self._dtensor.device_mesh, self._dtensor.placements
             ).to_local()
-        return _Share.apply(values, self._groups)[(*self.rows, self.classes)]
+        return _CopyToTensorParallel.apply(values, self._groups)[(*self.rows, self.classes)]
 
     def sum(self, values: Tensor) -> Tensor:
         """Sum ``(*local rows, n)`` values over the ranks that share a row, for all the rows."""
-        return _Sum.apply(self._among_all_rows(values, 0), self._groups)
+        return _ReduceFromTensorParallel.apply(self._padded_to_all_rows(values, 0), self._groups)
 
     def max(self, values: Tensor) -> Tensor:
         """Like ``sum``, and with no gradient."""
         lowest = -math.inf if values.is_floating_point() else torch.iinfo(values.dtype).min
-        padded = self._among_all_rows(values.detach(), lowest)
+        padded = self._padded_to_all_rows(values.detach(), lowest)
         return _all_reduce(padded, self._groups, dist.ReduceOp.MAX)
 
     def as_dtensor(self, result: Tensor) -> Tensor:
@@ -97,7 +92,7 @@ class Shard:
         ]
         return replicated.redistribute(placements=placements)
 
-    def _among_all_rows(self, values: Tensor, fill: float) -> Tensor:
+    def _padded_to_all_rows(self, values: Tensor, fill: float) -> Tensor:
         margins = [0, 0]
         for dim, rows in reversed(list(enumerate(self.rows))):
             margins += [rows.start, self._dtensor.shape[dim] - rows.stop]
@@ -117,8 +112,8 @@ def _all_reduce(values: Tensor, groups: list[Any], op: Any) -> Tensor:
     return values
 
 
-class _Sum(torch.autograd.Function):
-    """From each rank's own term to a total, with which all ranks then do the same."""
+class _ReduceFromTensorParallel(torch.autograd.Function):
+    """All-reduce forward, identity backward."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, groups: list[Any]) -> Tensor:
@@ -127,13 +122,13 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        if torch.is_grad_enabled() and _TO_LOCAL_CUTS_THE_GRAPH:
+        if torch.is_grad_enabled() and _TO_LOCAL_DETACHES:
             raise RuntimeError("second derivatives of a loss over DTensor logits need torch 2.12")
-        return _Share.apply(grad, ctx.groups), None
+        return _CopyToTensorParallel.apply(grad, ctx.groups), None
 
 
-class _Share(torch.autograd.Function):
-    """From a value that all ranks have to one that each rank uses in its own way."""
+class _CopyToTensorParallel(torch.autograd.Function):
+    """Identity forward, all-reduce backward."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, groups: list[Any]) -> Tensor:
@@ -142,4 +137,4 @@ class _Share(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Sum.apply(grad, ctx.groups), None
+        return _ReduceFromTensorParallel.apply(grad, ctx.groups), None

@@ -1,4 +1,4 @@
-"""What the hand-written backward passes share."""
+"""What the ops' autograd formulas share."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -10,16 +10,23 @@ from torch import Tensor
 from pyutils._core import torch_compat
 
 
-def is_learned(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+def is_learned(*tensors: Tensor | None) -> bool:
+    """Whether any of them is to get a gradient."""
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
-def allows_own_backward(*tensors: Tensor | None) -> bool:
-    """Whether a hand-written backward may stand in for autograd, with or without a kernel."""
-    for tensor in tensors:
-        if tensor is not None and type(tensor) not in torch_compat.ORDINARY_TYPES:
-            return False
-    return torch_compat.is_eager()
+def is_ordinary(*tensors: Tensor | None) -> bool:
+    """Whether this is eager code with no tensor subclass, so that the tensors hold real data."""
+    return not has_subclass(*tensors) and torch_compat.is_eager()
+
+
+def has_subclass(*tensors: Tensor | None) -> bool:
+    return any(x is not None and type(x) not in torch_compat.ORDINARY_TYPES for x in tensors)
+
+
+def savable(tensor: Tensor) -> Tensor:
+    """Autograd cannot save what inference mode made, as a teacher's outputs often are."""
+    return tensor if torch.compiler.is_compiling() or not tensor.is_inference() else tensor.clone()
 
 
 def wants_differentiable_backward(*grads: Tensor | None) -> bool:
@@ -35,13 +42,13 @@ def differentiate(
     inputs: Sequence[Tensor | None],
     grads: Tensor | Sequence[Tensor | None],
 ) -> list[Any]:
-    """A backward pass in plain torch, with a gradient for each input that requires one.
+    """A backward pass by autograd, with a gradient for each input that requires one.
 
     ``function`` returns one tensor for each of ``grads``. Those whose gradient is None are skipped.
     """
     create_graph = torch.is_grad_enabled()
     device = next(tensor.device for tensor in inputs if tensor is not None)
-    with torch.enable_grad(), _without_autocast(device):
+    with torch.enable_grad(), without_autocast(device):
         # Fresh views, since one input may have been computed from another, as with tied weights.
         views = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
         results: Any = function(*views)
@@ -53,12 +60,12 @@ def differentiate(
     return [next(found) if view is not None and view.requires_grad else None for view in views]
 
 
-def _without_autocast(device: torch.device) -> AbstractContextManager[object]:
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """The inputs have the dtypes that forward chose, whatever surrounds the backward call."""
     has_autocast = torch.amp.is_autocast_available(device.type)
     return torch.autocast(device.type, enabled=False) if has_autocast else nullcontext()
 
 
-def for_first_input(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-    """What a backward pass returns when only the first input has a gradient."""
-    return (grad,) + (None,) * (len(ctx.needs_input_grad) - 1)
+def for_first_input(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    """What a backward pass returns when only the first input, or the first few, have a gradient."""
+    return grads + (None,) * (len(ctx.needs_input_grad) - len(grads))

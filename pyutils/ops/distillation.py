@@ -31,7 +31,7 @@ def distillation(
     logits: Tensor, teacher: Tensor, weight: Tensor | None, options: DistillationOptions
 ) -> Tensor:
     has_kernel = native.choose_path(logits.device, logits, teacher, weight) != native.FALLBACK
-    if not (has_kernel or autograd.allows_own_backward(logits, teacher, weight)):
+    if not (has_kernel or autograd.is_ordinary(logits, teacher, weight)):
         return fallback.differentiable(logits, teacher, weight, options)
     rows = as_rows(logits)
     weight = None if weight is None else weight.reshape(rows.shape[:-1])

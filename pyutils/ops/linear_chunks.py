@@ -1,26 +1,21 @@
 """A linear layer over a chunk of tokens at a time, forward and backward, for any per-token loss."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyutils._core import torch_compat
-from pyutils.ops.logits import accumulator, has_op
-
-T = TypeVar("T", bound=NamedTuple)
+from pyutils.ops.autograd import is_learned
+from pyutils.ops.logits import accumulator
 
 # Fewer rows than this leave a matmul waiting on memory.
 _FEWEST_ROWS = 256
 _MOST_LOGITS_ON_CPU = 2**25
 _MOST_LOGITS_ELSEWHERE = 2**28
-# Fewer logits than this are not worth a call to the plain-torch loss.
+# Fewer logits than this are not worth a call to the fallback.
 _FEWEST_LOGITS = 2**15
-# Older versions take `addmm`'s `out_dtype` only for tensors that hold data.
-_WIDENS_ON_META = torch.__version__ >= "2.13"
 
 
 class Layer(NamedTuple):
@@ -29,7 +24,7 @@ class Layer(NamedTuple):
     bias: Tensor | None
 
 
-class Plan(NamedTuple):
+class ChunkPlan(NamedTuple):
     """How to go through the tokens, and which gradients to return."""
 
     chunk_size: int  # 0 chooses one
@@ -54,46 +49,33 @@ class Gradients(NamedTuple):
     logits: Tensor
 
 
-LAYER_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias"
-PLAN_SCHEMA = (
-    "int chunk_size, bool drop_ignored, bool wants_input, bool wants_weight, bool wants_bias, "
-    "bool wants_logits, bool is_one_chunk"
-)
-GRADIENTS_SCHEMA = "Tensor grad_input, Tensor grad_weight, Tensor grad_bias, Tensor grad_logits"
-
 # Which tokens some logits belong to, as an index into anything that has a row for each token.
 Rows = slice | Tensor
-# Records its results for these logits. If gradients are wanted, it overwrites them with theirs.
-Step = Callable[[Tensor, Rows], None]
 
 
-def take(group: type[T], values: Iterator[Any]) -> T:
-    """Name the next few of an op's flat arguments."""
-    return group._make(islice(values, len(group._fields)))
-
-
-def supports(*tensors: Tensor | None) -> bool:
-    """The loop is an opaque op, which subclasses and ``torch.func`` could not see into."""
-    for tensor in tensors:
-        if tensor is not None and type(tensor) not in torch_compat.ORDINARY_TYPES:
-            return False
-    return not torch_compat.transform_is_active()
-
-
-def plan_gradients(layer: Layer, plan: Plan, needs_grad: Sequence[bool]) -> Plan:
+def plan_gradients(layer: Layer, plan: ChunkPlan, needs_grad: Sequence[bool]) -> ChunkPlan:
     """The plan for an op whose arguments, a layer first, need these gradients."""
     wants_input, wants_weight, wants_bias, *_ = needs_grad
-    plan = Plan(plan.chunk_size, plan.drop_ignored, wants_input, wants_weight, wants_bias)
+    plan = ChunkPlan(plan.chunk_size, plan.drop_ignored, wants_input, wants_weight, wants_bias)
     if not _trains_16_bits(layer, plan):
         return plan
     # This sets a dtype, so it goes by shapes alone, however many tokens are then dropped.
     fits = _holds(layer.input.shape[0] <= (plan.chunk_size or _FEWEST_ROWS))
     if not (fits or plan.chunk_size):
-        fits = logits_are_smaller_than_sum(layer, plan)
+        fits = _logits_are_smaller_than_sum(layer, plan)
     return plan._replace(is_one_chunk=fits)
 
 
-def logits_are_smaller_than_sum(layer: Layer, plan: Plan) -> bool:
+def plan_early_gradients(layer: Layer, plan: ChunkPlan) -> ChunkPlan:
+    """The plan for a forward pass that knows its upstream gradient, up to a factor."""
+    plan = plan_gradients(layer, plan, [is_learned(tensor) for tensor in layer])
+    if plan.is_one_chunk and not plan.drop_ignored and _logits_are_smaller_than_sum(layer, plan):
+        # Leaving two matmuls to backward saves it a pass over the weight's gradient.
+        return ChunkPlan(plan.chunk_size, drop_ignored=False, wants_logits=True, is_one_chunk=True)
+    return plan
+
+
+def _logits_are_smaller_than_sum(layer: Layer, plan: ChunkPlan) -> bool:
     """Whether all the logits take less memory than a float32 sum of a 16-bit weight's gradient."""
     # The CPU leaves some room for the workspace of its matmuls.
     halves = 3 if layer.input.is_cpu else 4
@@ -105,14 +87,19 @@ def all_logits(layer: Layer, counted: Tensor) -> Tensor:
     return F.linear(torch.where(counted.unsqueeze(-1), layer.input, 0), layer.weight, layer.bias)
 
 
-def run(layer: Layer, counted: Tensor, plan: Plan, step: Step) -> Gradients:
-    """Hand each chunk's logits to ``step``, and pass their gradient back through the layer.
-
-    The tokens that are not ``counted`` may be left out. If not, ``step`` gives them a gradient of
-    0. Every matmul here has ``out=``, so autocast leaves it alone.
+def run(
+    layers: Sequence[Layer],
+    counted: Tensor,
+    plan: ChunkPlan,
+    step: Callable[..., None],
+    is_fallback: bool,
+) -> Gradients:
+    """Call ``step(rows, *each layer's logits)``, and pass the gradient that it leaves in the first
+    layer's logits back through that layer. Tokens that are not ``counted`` may be left out.
     """
-    input, weight, bias = layer
-    kept = _dropping_ignored(counted) if plan.drop_ignored and not input.is_meta else None
+    layer, *frozen = layers
+    input, weight, _ = layer
+    kept = _dropping_ignored(counted) if plan.drop_ignored else None
     tokens = len(counted if kept is None else kept)
     if not tokens:
         return Gradients(*(grad.zero_() for grad in allocate(layer, plan)))
@@ -121,24 +108,25 @@ def run(layer: Layer, counted: Tensor, plan: Plan, step: Step) -> Gradients:
         return slice(start, stop) if kept is None else kept[start:stop]
 
     chunk_size = _rows_per_chunk(layer, plan, tokens)
-    step_size = _rows_per_step(layer, plan, chunk_size)
+    # The fallback makes several float32 copies of its logits, so it takes a chunk in parts.
+    parts = 8 if is_fallback else 1
+    step_size = max(_ceil_div(chunk_size, parts), _FEWEST_LOGITS // len(weight))
     # Where they can be, gradients are allocated late, once the first temporaries have gone.
     grad_input = input.new_empty(input.shape if plan.wants_input and kept is None else 0)
     grad_weight = input.new_empty(0, dtype=_weight_sum_dtype(layer, plan))
     grad_bias = _empty_bias_sum(layer, plan).zero_()
-    buffer = input.new_empty(chunk_size, len(weight))
+    buffers = [each.input.new_empty(chunk_size, len(weight)) for each in layers]
 
     for start in range(0, tokens, chunk_size):
         stop = min(start + chunk_size, tokens)
-        rows, logits = rows_between(start, stop), buffer[: stop - start]
+        rows = rows_between(start, stop)
         features = input[rows]
-        if bias is None:
-            torch.mm(features, weight.T, out=logits)
-        else:
-            torch.addmm(bias, features, weight.T, out=logits)
+        logits = _project(features, layer, buffers[0])
+        others = [_project(each.input[rows], each, buffers[1]) for each in frozen]
         for first in range(start, stop, step_size):
             last = min(first + step_size, stop)
-            step(logits[first - start : last - start], rows_between(first, last))
+            part = slice(first - start, last - start)
+            step(rows_between(first, last), logits[part], *(each[part] for each in others))
 
         if plan.wants_weight:
             if not plan.drop_ignored:
@@ -156,15 +144,22 @@ def run(layer: Layer, counted: Tensor, plan: Plan, step: Step) -> Gradients:
         elif plan.wants_input:
             torch.mm(logits, weight, out=features)
             if stop == tokens:
-                logits = buffer = input.new_empty(0)  # a lone chunk makes room for the gradient
+                logits = buffers[0] = input.new_empty(0)  # a lone chunk makes room for the gradient
             if start == 0:
                 grad_input = input.new_zeros(input.shape)
             grad_input[rows] = features
-    grad_logits = buffer if plan.wants_logits else input.new_empty(0)
+    grad_logits = buffers[0] if plan.wants_logits else input.new_empty(0)
     return Gradients(grad_input, grad_weight, grad_bias, grad_logits)
 
 
-def allocate(layer: Layer, plan: Plan) -> Gradients:
+def _project(features: Tensor, layer: Layer, buffer: Tensor) -> Tensor:
+    out = buffer[: len(features)]
+    if layer.bias is None:
+        return torch.mm(features, layer.weight.T, out=out)
+    return torch.addmm(layer.bias, features, layer.weight.T, out=out)
+
+
+def allocate(layer: Layer, plan: ChunkPlan) -> Gradients:
     """Uninitialised tensors like those that ``run`` returns."""
     input, weight, _ = layer
     sum_dtype = _weight_sum_dtype(layer, plan)
@@ -176,7 +171,7 @@ def allocate(layer: Layer, plan: Plan) -> Gradients:
     )
 
 
-def finish(grads: Gradients, plan: Plan, scale: Tensor | None = None) -> list[Tensor | None]:
+def finish(grads: Gradients, plan: ChunkPlan, scale: Tensor | None = None) -> list[Tensor | None]:
     """The layer's gradients in its own dtype, times any 0-d ``scale``. Overwrites ``grads``."""
     dtype = grads.input.dtype
     wanted = (plan.wants_input, plan.wants_weight, plan.wants_bias)
@@ -187,11 +182,11 @@ def finish(grads: Gradients, plan: Plan, scale: Tensor | None = None) -> list[Te
 
 
 def finish_from_logits(
-    grad_logits: Tensor, layer: Layer, counted_rows: Callable[[], Tensor], plan: Plan, scale: Tensor
+    grad_logits: Tensor, layer: Layer, counted: Tensor, plan: ChunkPlan, scale: Tensor
 ) -> list[Tensor | None]:
     """Like ``finish``, with no pass over the weight's gradient: the input takes the scale."""
     dtype = grad_logits.dtype
-    features = _scaled(torch.where(counted_rows().unsqueeze(1), layer.input, 0), scale, dtype)
+    features = _scaled(torch.where(counted.unsqueeze(1), layer.input, 0), scale, dtype)
     grad_weight = grad_logits.T @ features if plan.wants_weight else None
     del features
     grad_input = _scaled(grad_logits @ layer.weight, scale, dtype) if plan.wants_input else None
@@ -214,18 +209,18 @@ def _dropping_ignored(counted: Tensor) -> Tensor | None:
     return None if len(kept) == len(counted) else kept
 
 
-def _trains_16_bits(layer: Layer, plan: Plan) -> bool:
-    return (plan.wants_weight or plan.wants_logits) and layer.weight.itemsize == 2
+def _trains_16_bits(layer: Layer, plan: ChunkPlan) -> bool:
+    return plan.wants_weight and layer.weight.itemsize == 2
 
 
-def _rows_in_weight(layer: Layer, plan: Plan) -> int:
+def _rows_in_weight(layer: Layer, plan: ChunkPlan) -> int:
     """The size of a chunk that takes as much memory as the weight."""
     classes, width = layer.weight.shape
     copies_input = plan.drop_ignored or not plan.wants_input
     return classes * width // (classes + width) if copies_input else width
 
 
-def _rows_per_chunk(layer: Layer, plan: Plan, tokens: int) -> int:
+def _rows_per_chunk(layer: Layer, plan: ChunkPlan, tokens: int) -> int:
     if plan.is_one_chunk:
         return tokens
     if plan.chunk_size:
@@ -239,42 +234,35 @@ def _rows_per_chunk(layer: Layer, plan: Plan, tokens: int) -> int:
     return _ceil_div(tokens, _ceil_div(tokens, limit))
 
 
-def _rows_per_step(layer: Layer, plan: Plan, chunk_size: int) -> int:
-    if has_op(layer.input) or not _trains_16_bits(layer, plan):
-        return chunk_size
-    # Plain torch makes several float32 copies of its logits, and these chunks can be large.
-    return max(_ceil_div(chunk_size, 8), _FEWEST_LOGITS // len(layer.weight))
-
-
-def _weight_sum_dtype(layer: Layer, plan: Plan) -> torch.dtype:
+def _weight_sum_dtype(layer: Layer, plan: ChunkPlan) -> torch.dtype:
     return layer.weight.dtype if plan.is_one_chunk else accumulator(layer.weight.dtype)
 
 
-def _empty_bias_sum(layer: Layer, plan: Plan) -> Tensor:
+def _empty_bias_sum(layer: Layer, plan: ChunkPlan) -> Tensor:
     classes = layer.weight.shape[0] if plan.wants_bias else 0
     return layer.input.new_empty(classes, dtype=accumulator(layer.input.dtype))
 
 
 def _matmul_can_widen(like: Tensor) -> bool:
-    """Whether a 16-bit matmul can add its result to a float32 tensor."""
-    if (like.is_meta or type(like) not in torch_compat.ORDINARY_TYPES) and not _WIDENS_ON_META:
+    """Whether torch can add a product of matrices like this 16-bit one to a float32 tensor."""
+    if not like.is_cuda or torch.version.hip is not None:
         return False
-    if like.is_cuda:
-        return torch.version.hip is None and torch.cuda.get_device_capability(like.device) >= (8, 0)
-    return like.is_meta
+    if like.dtype == torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return torch.cuda.get_device_capability(like.device) >= (8, 0)
 
 
 def _add_matmul(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
     beta = 0 if is_first else 1
     if total.dtype == left.dtype:
-        torch.addmm(total, left, right, beta=beta, out=total)  # addmm_ has no FLOP formula
-    elif _matmul_can_widen(total):
+        total.addmm_(left, right, beta=beta)
+    elif _matmul_can_widen(left):
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
     else:
         # In parts, or the product and its widened copy would each be as large as the weight.
         for total_part, left_part in zip(total.chunk(8), left.chunk(8), strict=True):
             add = total_part.copy_ if is_first else total_part.add_
-            add(torch.mm(left_part, right, out=left.new_empty(total_part.shape)))
+            add(left_part @ right)
 
 
 def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,13 +11,17 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from pyutils import cross_entropy
+from pyutils.ops import native
+from tests.loss.cases import VIEWS, in_full_precision, option_sets, roundings_of_torch, with_tensors
 from tests.loss.reference import DTYPES, assert_rounded, loss_and_grads, reference_loss
+from tests.memory import extra_peak_bytes
 
 
-def check(logits, target, roundings=16, **options):
-    loss, grad = loss_and_grads(cross_entropy, [logits], target, **options)
+def check(backend, logits, target, roundings=16, **options):
+    result = in_full_precision(backend, logits)
+    loss, grad = loss_and_grads(cross_entropy, [logits], target, **options, **result)
     exact_loss, exact_grad = loss_and_grads(reference_loss, [logits.double()], target, **options)
-    assert_rounded(loss, exact_loss, logits.dtype, roundings)
+    assert_rounded(loss, exact_loss, result["dtype"], roundings)
     smoothing_term = options["label_smoothing"] / logits.numel()
     assert_rounded(grad, exact_grad, logits.dtype, roundings, cancelled=smoothing_term)
 
@@ -40,11 +44,16 @@ def test_wide_rows(device, backend, dtype, class_dim, classes):
     logits = (3 * torch.randn(5, classes)).to(device, dtype)
     target = torch.tensor([0, 17, classes // 2, classes - 2, classes - 1], device=device)
     laid_out = logits if class_dim == 1 else logits.T.contiguous().T
-    options = {"label_smoothing": 0.1, "reduction": "sum"}
+    options = {"label_smoothing": 0.1, "reduction": "sum", **in_full_precision(backend, logits)}
     loss, grad = loss_and_grads(cross_entropy, [laid_out], target, **options)
     exact_loss, exact_grad = in_long_double(logits, target, 0.1)
-    assert_rounded(loss, exact_loss, dtype)
-    assert_rounded(grad, exact_grad / 2, dtype)
+    roundings = 16
+    if backend == "python":
+        wide = laid_out.to(options.pop("dtype"))
+        theirs = loss_and_grads(F.cross_entropy, [wide], target, **options)
+        roundings = roundings_of_torch(theirs, (exact_loss, exact_grad / 2))
+    assert_rounded(loss, exact_loss, in_full_precision(backend, logits)["dtype"], roundings)
+    assert_rounded(grad, exact_grad / 2, dtype, roundings)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -56,44 +65,7 @@ def test_every_tail(device, backend, dtype, class_dim):
         logits = (3 * torch.randn(shape)).to(device, dtype)
         target = torch.randint(classes, (rows,), device=device)
         target[:3] = torch.tensor([0, classes - 1, -100])
-        check(logits, target, label_smoothing=0.1, class_dim=class_dim, reduction="none")
-
-
-VIEWS = {
-    "contiguous": lambda make, shape: make(shape),
-    "shifted": lambda make, shape: make((shape[0], shape[1] + 1, *shape[2:]))[:, :-1],
-    "reversed dims": lambda make, shape: make(shape[::-1]).permute(*range(len(shape))[::-1]),
-    "gaps": lambda make, shape: make((*shape[:-1], 2 * shape[-1] + 1))[..., 1::2],
-    "expanded": lambda make, shape: make((1, *shape[1:])).expand(shape),
-}
-
-
-@st.composite
-def option_sets(draw):
-    reduction = draw(st.sampled_from(["none", "mean", "sum"]))
-    return {
-        "reduction": reduction,
-        "ignore_index": draw(st.sampled_from([-100, 1])),
-        "label_smoothing": draw(st.sampled_from([0.0, 0.1, 1.0])),
-        "z_loss": draw(st.sampled_from([0.0, 0.01])),
-        "softcap": draw(st.sampled_from([None, 5.0, 30.0])),
-        "normalizer": draw(st.sampled_from([None, 7.0])) if reduction == "mean" else None,
-        "weight": draw(st.booleans()),
-        "token_weight": draw(st.booleans()),
-    }
-
-
-def with_tensors(options, rows, classes, device):
-    """Draws the targets, and the weights that ``option_sets`` asked for."""
-    target = torch.randint(classes, rows)
-    target[torch.rand(rows) < 0.2] = options["ignore_index"]
-    token_weight = torch.randint(4, rows) / 2
-    target.view(-1)[0], token_weight.view(-1)[0] = 0, 1
-    return target.to(device), {
-        **options,
-        "weight": (torch.rand(classes) + 0.5).to(device) if options["weight"] else None,
-        "token_weight": token_weight.to(device) if options["token_weight"] else None,
-    }
+        check(backend, logits, target, label_smoothing=0.1, class_dim=class_dim, reduction="none")
 
 
 @settings(max_examples=150)
@@ -111,7 +83,7 @@ def test_option_combinations(device, backend, options, rows, classes, class_dim,
     shape = (*rows[:class_dim], classes, *rows[class_dim:])
     logits = VIEWS[view](lambda size: (2 * torch.randn(size)).to(device, dtype), shape)
     target, options = with_tensors(options, rows, classes, device)
-    check(logits, target, 64, class_dim=class_dim, **options)
+    check(backend, logits, target, 64, class_dim=class_dim, **options)
 
 
 @settings(max_examples=12)
@@ -179,9 +151,41 @@ def test_as_accurate_as_torch(
         results = loss_and_grads(function, [logits], target, **options)
         return [(r - e).norm() / e.norm() for r, e in zip(results, exact, strict=True)]
 
-    # Within one unit in the last place, which of the two is nearer is chance.
+    # Within one unit in the last place, which of the two is nearer is chance. CUDA documents 2
+    # units for expf and 1 for logf, where the CPU's give 1 at most; a result goes through both.
+    units = 1 + 2 + 1 if device == "cuda" else 1
     for ours, theirs in zip(errors(cross_entropy), errors(F.cross_entropy), strict=True):
-        assert ours <= max(theirs, torch.finfo(torch.float32).eps)
+        assert ours <= max(theirs, units * torch.finfo(torch.float32).eps)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("probabilities", [False, True])
+@pytest.mark.parametrize("shape", [(256, 3000), (4, 21, 16, 16)])
+def test_the_fallback_is_as_accurate_and_as_small_as_torch(
+    device, monkeypatch, dtype, smoothing, probabilities, shape
+):
+    monkeypatch.setattr(native, "backend", "python")
+    logits = (3 * torch.randn(shape, device=device)).to(dtype)
+    target = torch.randint(shape[1], logits[:, 0].shape, device=device)
+    target[::3] = -100
+    target = logits.flip(0).softmax(1) if probabilities else target
+    options = {"label_smoothing": smoothing, "reduction": "none"}
+    wide = target.double() if probabilities else target
+    exact = loss_and_grads(F.cross_entropy, [logits.double()], wide, **options)
+
+    def run(function):
+        return loss_and_grads(function, [logits], target, **options)
+
+    for ours, theirs, right in zip(run(cross_entropy), run(F.cross_entropy), exact, strict=True):
+        assert ours.dtype == theirs.dtype
+        last_rounding = torch.finfo(dtype).eps / 2 * right.norm()
+        assert (ours - right).norm() <= (theirs - right).norm() + last_rounding
+    if dtype != torch.float16 or not (smoothing or probabilities):  # those are widened
+        ours, theirs = (
+            extra_peak_bytes(lambda f=f: run(f), device) for f in (cross_entropy, F.cross_entropy)
+        )
+        assert ours <= theirs + 16 * logits[:, 0].numel()  # a few float32 values for each row
 
 
 @pytest.mark.parametrize("classes", [2, 100])

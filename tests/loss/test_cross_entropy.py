@@ -29,8 +29,11 @@ def test_known_values(device, backend, tensor, index_dtype):
         criterion = LabelSmoothingCrossEntropy(smoothing)
         return criterion(tensor(logits, dtype=torch.float32), tensor(target, dtype=index_dtype))
 
-    assert loss([[1, 2, 3]], [2]).item() == pytest.approx(0.5076060, abs=1e-7)
-    assert loss([1, 2, 3], 2).item() == pytest.approx(0.5076060, abs=1e-7)
+    # CUDA documents 2 units in the last place for expf, and 1 for logf. The loss is log(1.503) plus
+    # 0.1. Of that sum, 0.503 comes from expf, and a unit of its logarithm is 2**-25.
+    error = 1e-7 + (2 * 2**-23 * 0.503 / 1.503 + 2**-25 if device == "cuda" else 0)
+    assert loss([[1, 2, 3]], [2]).item() == pytest.approx(0.5076060, abs=error)
+    assert loss([1, 2, 3], 2).item() == pytest.approx(0.5076060, abs=error)
     assert loss([[0, 0, -math.inf]], [0], 0).item() == pytest.approx(0.693147, abs=1e-6)
     assert loss([[[5, 0], [0, 5]]], [[0, 1]]).item() == about(0.2567)
     assert loss([[[5, 0], [0, 5]]], [0, 1]).item() == about(0.2567)
@@ -47,6 +50,17 @@ def test_rows_that_do_not_count_leave_no_trace(device, backend, tensor, ignored,
         loss, grad = loss_and_grads(criterion, [logits], tensor(target), **options)
         assert_close((loss, grad[:1]), (alone, grad_alone))
         assert not grad[1].any()
+
+
+@pytest.mark.parametrize("class_dim", [1, -1])
+@pytest.mark.parametrize("options", [{}, {"reduction": "none"}, {"z_loss": 0.1, "softcap": 3}])
+def test_nan_in_an_ignored_row_of_any_layout(device, backend, class_dim, options):
+    logits, target = torch.randn(2, 5, 5, device=device), torch.randint(5, (2, 5), device=device)
+    target[1, 3] = -100
+    expected = loss_and_grads(cross_entropy, [logits], target, class_dim=class_dim, **options)
+    logits[1, 3, 3] = math.nan
+    actual = loss_and_grads(cross_entropy, [logits], target, class_dim=class_dim, **options)
+    assert_close(actual, expected)
 
 
 def test_a_mean_over_no_targets_is_nan_with_a_zero_gradient(device, backend, tensor):
@@ -92,7 +106,7 @@ def test_micro_batches_add_up_with_a_normalizer(device, backend, tensor):
     )
 
 
-def test_logits_are_left_alone_unless_asked(device, backend, tensor):
+def test_logits_are_left_alone_unless_asked(device, native_backend, tensor):
     def through_tanh(z, inplace):
         return LabelSmoothingCrossEntropy(inplace_backward=inplace)(z.tanh(), tensor([0]))
 
@@ -113,7 +127,7 @@ def test_logits_are_left_alone_unless_asked(device, backend, tensor):
 
 
 @pytest.mark.parametrize("class_dim", [1, 2])
-def test_inplace_backward(device, backend, class_dim):
+def test_inplace_backward(device, native_backend, class_dim):
     whole = torch.randn(3, 21, 20, device=device)
     last_step, logits = whole[:, -1].clone(), whole[:, :-1]
     target = torch.randint(20, (3, 20), device=device)

@@ -8,12 +8,10 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from pyutils import LabelSmoothingCrossEntropy, cross_entropy
-from tests.loss.reference import loss_and_grads
+from pyutils.ops import native
+from tests.loss.cases import assert_opcheck
+from tests.loss.reference import loss_and_grads, reference_stats
 from tests.versions import OP_ERROR
-
-
-def assert_opcheck(op, *arguments):
-    assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(("reduction", "dtype"), [(0, torch.float32), (1, torch.bfloat16)])
@@ -53,6 +51,23 @@ def test_the_ops_check_their_own_arguments(device, native_backend):
             torch.ops.pyutils.cross_entropy_backward_(
                 grad, logits, loss, target, None, saved, divisor, 0.0
             )
+
+
+def test_an_exported_graph_runs_where_there_is_no_kernel(monkeypatch):
+    monkeypatch.setattr(native, "backend", "python")
+    logits, target = torch.randn(4, 9), torch.tensor([0, 8, -100, 3])
+    ops, ids, options = torch.ops.pyutils, target[:, None], (-100, 1, 0.1, 0.0, 0.0)
+    graphs = [
+        (ops.cross_entropy.default, (target, None, None, None, *options)),
+        (ops.token_stats.default, (ids, -100, 1.0, 0.0)),
+    ]
+    expected = [
+        loss_and_grads(F.cross_entropy, [logits], target, label_smoothing=0.1),
+        loss_and_grads(lambda x: reference_stats(x, ids)[0], [logits]),
+    ]
+    for (op, rest), (loss, grad) in zip(graphs, expected, strict=True):
+        assert_close(op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, logits, *rest)[0], loss)
+        assert_close(loss_and_grads(lambda x, o=op, r=rest: o(x, *r)[0], [logits])[1], grad)
 
 
 def test_compiled_module(device, compiling_backend):

@@ -1,4 +1,6 @@
 import math
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,19 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from pyutils import cross_entropy, linear_cross_entropy
-from pyutils.ops.cross_entropy_plain import Options
-from pyutils.ops.linear_chunks import Plan
+from pyutils.ops.cross_entropy_fallback import Options
+from pyutils.ops.linear_chunks import ChunkPlan, _matmul_can_widen
+from tests.loss.cases import assert_opcheck, layer, matmul_flops, option_sets, with_tensors
 from tests.loss.reference import assert_rounded, loss_and_grads, reference_loss
-from tests.loss.test_accuracy import option_sets, with_tensors
 from tests.memory import extra_peak_bytes
-
-
-def layer(device, rows=(11,), width=6, classes=17, dtype=torch.float64):
-    shapes = [(*rows, width), (classes, width), (classes,)]
-    return [(torch.randn(shape) / 2).to(device, dtype) for shape in shapes]
 
 
 def fused(input, weight, bias, target, /, **options):
@@ -80,12 +77,6 @@ def test_tied_weights(device, backend, create_graph):
     assert_close(ours, theirs)
 
 
-def matmul_flops(run):
-    with FlopCounterMode(display=False) as counter:
-        run()
-    return counter.get_total_flops()
-
-
 @pytest.mark.parametrize(("learned", "products"), [((0, 1), 3), ((0,), 2), ((1,), 2), ((2,), 1)])
 def test_frozen_tensors_and_ignored_tokens_cost_nothing(backend, learned, products):
     inputs = [x.requires_grad_(i in learned) for i, x in enumerate(layer("cpu"))]
@@ -101,13 +92,20 @@ def test_frozen_tensors_and_ignored_tokens_cost_nothing(backend, learned, produc
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize(("drop_ignored", "tokens"), [(True, 3), (False, 11)])
-def test_flop_counter_sees_the_matmuls(device, dtype, reduction, drop_ignored, tokens):
+@pytest.mark.parametrize("chunk_size", [None, 2])
+def test_flop_counter_sees_the_matmuls(device, dtype, reduction, drop_ignored, tokens, chunk_size):
     inputs = layer(device, dtype=dtype)
     target = torch.tensor([1, 2, 3] + [-100] * 8, device=device)
-    options = {"reduction": reduction, "drop_ignored": drop_ignored}
+    options = {"reduction": reduction, "drop_ignored": drop_ignored, "chunk_size": chunk_size}
     matmuls = 4 if reduction == "none" or dtype == torch.float16 else 3
     flops = matmul_flops(lambda: loss_and_grads(fused, inputs, target, **options))
     assert flops == matmuls * 2 * tokens * 6 * 17
+
+
+def test_flop_counter_on_meta_tensors():
+    inputs, target = layer("meta", dtype=torch.bfloat16), torch.arange(11, device="meta")
+    flops = matmul_flops(lambda: loss_and_grads(fused, inputs, target, chunk_size=2))
+    assert flops == 3 * 2 * 11 * 6 * 17
 
 
 @pytest.mark.parametrize("drop_ignored", [False, True])
@@ -285,18 +283,55 @@ def test_compiled(device, compiling_backend, reduction):
 @pytest.mark.parametrize(
     ("reduction", "dtype", "plan"),
     [
-        (0, torch.float64, Plan(4, True)),
-        (1, torch.float64, Plan(4, True, True, True, True)),
-        (1, torch.bfloat16, Plan(4, False, True, True, True)),
-        (1, torch.bfloat16, Plan(0, False, wants_logits=True, is_one_chunk=True)),
+        (0, torch.float64, ChunkPlan(4, True)),
+        (1, torch.float64, ChunkPlan(4, True, True, True, True)),
+        (1, torch.bfloat16, ChunkPlan(4, False, True, True, True)),
+        (1, torch.bfloat16, ChunkPlan(0, False, wants_logits=True, is_one_chunk=True)),
     ],
 )
 def test_opcheck(device, reduction, dtype, plan):
     inputs = [x.requires_grad_() for x in layer(device, dtype=dtype)]
-    target, options = torch.arange(11, device=device), Options(3, reduction, 0.1, 0.0, 0.0)
-    arguments = (*inputs, target, None, None, None, None, *options, *plan)
-    results = torch.library.opcheck(torch.ops.pyutils.linear_cross_entropy.default, arguments)
-    assert set(results.values()) == {"SUCCESS"}
+    target, options = torch.arange(11, device=device), Options(3, 0, 0.1, 0.0, 0.0)
+    divisor = torch.tensor(10, device=device).to(torch.promote_types(dtype, torch.float32))
+    tokens = (target, target != 3, None, divisor if reduction else None)
+    arguments = (*inputs, None, None, None, *tokens, *plan, None, None, *options)
+    assert_opcheck(torch.ops.pyutils.linear_cross_entropy, *arguments)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("saves", [None, "matmuls", "ours"])
+def test_activation_checkpointing(device, backend, reduction, saves):
+    inputs, target = layer(device), torch.arange(11, device=device)
+    aten, ours = torch.ops.aten, torch.ops.pyutils.linear_cross_entropy
+    ops = [ours.default] if saves == "ours" else [aten.mm.default, aten.addmm.default, aten.mm.out]
+    selective = {"context_fn": partial(create_selective_checkpoint_contexts, ops)} if saves else {}
+
+    def block(input, *rest):
+        return fused(input.tanh(), *rest, target, chunk_size=4, reduction=reduction).square()
+
+    actual = loss_and_grads(partial(checkpoint, block, use_reentrant=False, **selective), inputs)
+    expected = loss_and_grads(
+        lambda x, *rest: unfused(x.tanh(), *rest, target, reduction=reduction).square(), inputs
+    )
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "capability", "accumulates_in_float16", "expected"),
+    [
+        (torch.float16, (7, 5), False, True),
+        (torch.float16, (9, 0), True, False),
+        (torch.bfloat16, (7, 5), False, False),
+        (torch.bfloat16, (8, 0), True, True),
+    ],
+)
+def test_the_widening_matmul_is_used_where_torch_has_it(
+    monkeypatch, dtype, capability, accumulates_in_float16, expected
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    settings = SimpleNamespace(allow_fp16_accumulation=accumulates_in_float16)
+    monkeypatch.setattr(torch.backends.cuda, "matmul", settings)
+    assert _matmul_can_widen(SimpleNamespace(is_cuda=True, dtype=dtype, device="cuda")) == expected
 
 
 def test_a_trace_does_not_fix_which_tokens_are_ignored():

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from pyutils import linear_token_stats
-from pyutils.ops.linear_chunks import Plan
+from pyutils.ops.linear_chunks import ChunkPlan
+from tests.loss.cases import assert_opcheck, layer, matmul_flops
 from tests.loss.reference import assert_rounded, reference_stats, stats_and_grads
-from tests.loss.test_linear import layer, matmul_flops
 from tests.memory import extra_peak_bytes
 
 
@@ -155,12 +155,12 @@ def test_opcheck(device):
     )
     upstream = (torch.rand(11, 2, device=device), torch.rand(11, device=device))
     learned = [x.clone().requires_grad_() for x in inputs]
+    tokens = (None, None, None, target, (target != 3).any(-1), None, None)
     for arguments in [
-        (*learned, target, None, None, 3, 0.7, 0.0, *Plan(4, True)),
-        (*inputs, target, *upstream, 3, 0.7, 0.0, *Plan(4, True, True, True, True)),
+        (*learned, *tokens, *ChunkPlan(4, True), None, None),
+        (*inputs, *tokens, *ChunkPlan(4, True, True, True, True), *upstream),
     ]:
-        results = torch.library.opcheck(torch.ops.pyutils.linear_token_stats.default, arguments)
-        assert set(results.values()) == {"SUCCESS"}
+        assert_opcheck(torch.ops.pyutils.linear_token_stats, *arguments, None, 3, 0.7, 0.0)
 
 
 def test_func_grad(device, backend):

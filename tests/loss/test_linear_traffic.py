@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from pyutils import linear_cross_entropy, linear_token_stats
+from pyutils.ops import linear_chunks, native
 from tests.loss.traffic import Traffic
 
 WIDTH, CLASSES = 4096, 128256
@@ -13,6 +14,14 @@ WEIGHT_BYTES = 2 * WIDTH * CLASSES
 needs_widening = pytest.mark.skipif(
     torch.__version__ < "2.13", reason="meta tensors cannot take the GPU's widening matmul"
 )
+
+
+@pytest.fixture(autouse=True)
+def _meta_stands_for_a_gpu(monkeypatch):
+    monkeypatch.setattr(native, "supports", lambda device, op: True)
+    monkeypatch.setattr(
+        linear_chunks, "_matmul_can_widen", lambda like: torch.__version__ >= "2.13"
+    )
 
 
 def count(loss_of, tokens, trains_weight=True):
@@ -35,7 +44,8 @@ def test_up_to_twice_the_width_nothing_is_summed_or_scaled(tokens):
     # Each of three matmuls passes over the weight and the logits, and the loss thrice over those.
     assert ours.moved == pytest.approx(3 * WEIGHT_BYTES + 6 * logits_bytes, rel=0.04)
     assert ours.peak == pytest.approx(WEIGHT_BYTES + logits_bytes + 2 * tokens * WIDTH, rel=1e-4)
-    assert ours.peak <= count(eager, tokens).peak + 4  # the upstream gradient is float32
+    # Beyond eager's: a flag for each token, and the divisor and upstream gradient in float32.
+    assert ours.peak <= count(eager, tokens).peak + tokens + 8
 
 
 @needs_widening

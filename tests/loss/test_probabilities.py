@@ -1,7 +1,7 @@
 """Probability targets, and smoothing that skips masked classes."""
 
 import math
-import warnings
+from itertools import product
 
 import pytest
 import torch
@@ -11,17 +11,24 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from pyutils import CrossEntropyLoss, LabelSmoothingCrossEntropy, cross_entropy
+from tests.loss.cases import (
+    VIEWS,
+    assert_opcheck,
+    in_full_precision,
+    option_sets,
+    roundings_of_torch,
+    with_tensors,
+)
 from tests.loss.reference import DTYPES, assert_rounded, loss_and_grads, reference_soft_loss
-from tests.loss.test_accuracy import VIEWS, option_sets, with_tensors
-from tests.loss.test_integration import assert_opcheck
 from tests.memory import extra_peak_bytes
 from tests.versions import OP_ERROR
 
 
-def check(logits, target, roundings=16, **options):
-    loss, grad = loss_and_grads(cross_entropy, [logits], target, **options)
+def check(backend, logits, target, roundings=16, **options):
+    result = in_full_precision(backend, logits)
+    loss, grad = loss_and_grads(cross_entropy, [logits], target, **options, **result)
     exact = loss_and_grads(reference_soft_loss, [logits.double()], target, **options)
-    assert_rounded(loss, exact[0], logits.dtype, roundings, cancelled=1.0)
+    assert_rounded(loss, exact[0], result["dtype"], roundings, cancelled=1.0)
     assert_rounded(grad, exact[1], logits.dtype, roundings, cancelled=1 / logits.numel())
 
 
@@ -62,7 +69,7 @@ def test_option_combinations(
         masked.select(class_dim, 0).fill_(False)
         logits, target = logits.masked_fill(masked, -math.inf), target.masked_fill(masked, 0)
     options = soft_options(options, rows, classes, device)
-    check(logits, target, 64, class_dim=class_dim, skip_masked=masks, **options)
+    check(backend, logits, target, 64, class_dim=class_dim, skip_masked=masks, **options)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -73,14 +80,28 @@ def test_every_tail(device, native_backend, dtype, class_dim):
         shape = (rows, classes) if class_dim == -1 else (classes, rows)
         logits = (3 * torch.randn(shape)).to(device, dtype)
         target = torch.randn(shape, device=device).softmax(class_dim)
-        check(logits, target, 64, label_smoothing=0.1, class_dim=class_dim, reduction="none")
+        check(
+            native_backend,
+            logits,
+            target,
+            64,
+            label_smoothing=0.1,
+            class_dim=class_dim,
+            reduction="none",
+        )
 
 
 @pytest.mark.parametrize(("offset", "scale"), [(0, 30), (1e4, 1), (-1e6, 4)])
 @pytest.mark.parametrize("step", [1, 2])
 def test_logits_far_from_zero(device, backend, offset, scale, step):
     logits = (offset + scale * torch.randn(6, 9000 * step, device=device))[:, ::step]
-    check(logits, torch.randn_like(logits).softmax(1), label_smoothing=0.1, reduction="none")
+    target, roundings = torch.randn_like(logits).softmax(1), 16
+    options = {"label_smoothing": 0.1, "reduction": "none"}
+    if backend == "python":
+        exact = loss_and_grads(reference_soft_loss, [logits.double()], target, **options)
+        theirs = loss_and_grads(F.cross_entropy, [logits], target, **options)
+        roundings = roundings_of_torch(theirs, exact)
+    check(backend, logits, target, roundings, **options)
 
 
 @pytest.mark.parametrize("classes", [3, 40, 9000])
@@ -142,7 +163,7 @@ def test_extra_memory(device, native_backend, dtype, inplace, limit):
     assert 0 < peak <= limit * logits.nbytes
 
 
-def test_inplace_backward(device, backend):
+def test_inplace_backward(device, native_backend):
     logits, target = torch.rand(2, 4, 21, device=device)
     expected = loss_and_grads(cross_entropy, [logits], target, softcap=2)
     actual = loss_and_grads(cross_entropy, [logits], target, softcap=2, inplace_backward=True)
@@ -167,14 +188,10 @@ def test_the_op_checks_probabilities(device, native_backend):
 
 
 def test_one_graph_when_compiled(device, compiling_backend):
-    criterion = CrossEntropyLoss(label_smoothing=0.1, skip_masked=True, ignore_index=1)
+    criterion = CrossEntropyLoss(label_smoothing=0.1, skip_masked=True)
     compiled = torch.compile(criterion, fullgraph=True, dynamic=True, backend="aot_eager")
     logits, target = torch.rand(2, 2, 9, 3, 4, device=device)
-    results = []
-    for function in (compiled, criterion):
-        with pytest.warns(UserWarning, match="ignore_index"):
-            results.append(loss_and_grads(function, [logits], target))
-    assert_close(*results)
+    assert_close(*(loss_and_grads(f, [logits], target) for f in (compiled, criterion)))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -187,14 +204,35 @@ def test_autocast(device, backend, dtype):
     assert_close((loss, grad), (expected[0], expected[1].to(dtype)))
 
 
-def test_ignore_index_warns_only_when_it_is_a_class(backend):
+@pytest.mark.parametrize("function", [cross_entropy, F.cross_entropy])
+def test_ignore_index_raises_as_in_torch(backend, function):
     logits, target = torch.rand(2, 5, 3)
-    with pytest.warns(UserWarning, match="ignore_index"):
-        cross_entropy(logits, target, ignore_index=1)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for harmless in (-1, 3, 255):
-            cross_entropy(logits, target, ignore_index=harmless)
+    for index in (0, 255):
+        with pytest.raises(RuntimeError, match="ignore_index is not supported for floating point"):
+            function(logits, target, ignore_index=index)
+    assert function(logits, target, ignore_index=-1) == function(logits, target)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_result_has_torchs_dtype(device, backend, autocast):
+    logits, target = torch.rand(2, 5, 3, device=device)
+    for first, second, third in product(DTYPES, DTYPES, [None, torch.float32]):
+        weight = third and torch.rand(3, dtype=third, device=device)
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            ours, theirs = (
+                f(logits.to(first), target.to(second), weight)
+                for f in (cross_entropy, F.cross_entropy)
+            )
+        assert ours.dtype == theirs.dtype, (first, second, third)
+
+
+def test_a_sum_against_float32_probabilities_does_not_overflow_float16(device, backend):
+    logits = torch.zeros(10_000, 1000, dtype=torch.float16, device=device)
+    target = torch.full((1, 1000), 1e-3, device=device).expand_as(logits)
+    loss = cross_entropy(logits, target, reduction="sum")
+    assert_close(loss, torch.tensor(10_000 * math.log(1000), device=device))
+    # torch rounds each log-probability to float16, and gives 69,062.
+    assert_close(loss, F.cross_entropy(logits, target, reduction="sum"), rtol=2**-11, atol=0)
 
 
 @pytest.mark.parametrize("shape", [(3000, 37), (2, 100_000), (3, 21, 5000)])
@@ -228,15 +266,16 @@ def test_skip_masked_with_indices(device, backend, classes, softcap, dtype):
     logits[torch.arange(6), target] = 1
     options = {"label_smoothing": 0.2, "softcap": softcap, "reduction": "none", "skip_masked": True}
     for weight in (None, torch.rand(classes, device=device)):
-        loss, grad = loss_and_grads(cross_entropy, [logits], target, weight, **options)
+        result = in_full_precision(backend, logits)
+        loss, grad = loss_and_grads(cross_entropy, [logits], target, weight, **options, **result)
         one_hot = F.one_hot(target, classes)
         exact = loss_and_grads(reference_soft_loss, [logits.double()], one_hot, weight, **options)
-        assert_rounded(loss, exact[0], dtype, 64)
+        assert_rounded(loss, exact[0], result["dtype"], 64)
         assert_rounded(grad, exact[1], dtype, 64)
         assert not grad[logits.isneginf()].any()
 
 
-def test_probabilities_made_in_inference_mode():
+def test_probabilities_made_in_inference_mode(backend):
     with torch.inference_mode():
         teacher = torch.tensor([[0.25, 0.75]])
     logits = torch.zeros(1, 2, requires_grad=True)

@@ -267,6 +267,22 @@ def _second_derivative_and_compiling():
         )
 
 
+def _compiled_with_a_target_out_of_range():
+    logits = split(randn(3, 7), start(2), Shard(1))
+    for function in (cross_entropy, token_stats):
+        compiled = torch.compile(function)
+        compiled(logits, labels(7, 3))
+        for wrong in (7, -1, -7):
+            with pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range)"):
+                compiled(logits, torch.tensor([0, -100, wrong]))
+
+
+@pytest.mark.slow
+@pytest.mark.compiles
+def test_compiled_with_a_target_out_of_range():
+    run_ranks(_compiled_with_a_target_out_of_range)
+
+
 def test_second_derivative_and_compiling():
     run_ranks(_second_derivative_and_compiling)
 

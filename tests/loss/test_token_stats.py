@@ -10,10 +10,9 @@ from torch.testing import assert_close
 
 from pyutils import token_stats
 from pyutils.ops import token_stats as ops
-from pyutils.ops.token_stats_plain import StatsOptions
+from pyutils.ops.token_stats_fallback import StatsOptions
+from tests.loss.cases import VIEWS, assert_opcheck, roundings_of_torch
 from tests.loss.reference import DTYPES, assert_rounded, reference_stats, stats_and_grads
-from tests.loss.test_accuracy import VIEWS
-from tests.loss.test_integration import assert_opcheck
 from tests.memory import extra_peak_bytes
 from tests.versions import OP_ERROR
 
@@ -85,7 +84,17 @@ def test_more_rows_than_one_batch(device, native_backend):
 @pytest.mark.parametrize("step", [1, 2])
 def test_logits_far_from_zero(device, backend, offset, scale, step):
     logits = (offset + scale * torch.randn(6, 9000 * step, device=device))[:, ::step]
-    check(logits, logits.topk(2).indices, temperature=0.7)
+    target, roundings = logits.topk(2).indices, 32
+
+    def by_torch(shifted):
+        log_probs = (shifted / 0.7).log_softmax(-1)
+        return log_probs.gather(-1, target), -(log_probs.exp() * log_probs).sum(-1), target
+
+    if backend == "python":
+        shifted = logits - logits.amax(-1, keepdim=True)
+        theirs, exact = (stats_and_grads(by_torch, [x]) for x in (shifted, shifted.double()))
+        roundings = roundings_of_torch(theirs, exact)
+    check(logits, target, roundings, temperature=0.7)
 
 
 @pytest.mark.parametrize("classes", [4, 40, 9000])
@@ -148,7 +157,7 @@ def test_gradcheck(device, backend, classes):
 
 @pytest.mark.parametrize("classes", [5, 40])
 @pytest.mark.parametrize("uses", [(True, True), (True, False), (False, True)])
-def test_backward_in_place(device, backend, classes, uses):
+def test_backward_in_place(device, native_backend, classes, uses):
     logits = torch.randn(2, 3, classes, dtype=torch.float64, device=device)
     logits[0, 1, 4] = -math.inf
     target = torch.randint(4, (2, 3, 6), device=device)
@@ -159,8 +168,8 @@ def test_backward_in_place(device, backend, classes, uses):
         grads = [torch.randn_like(x) * use for x, use in zip(stats, uses, strict=True)]
         (expected,) = torch.autograd.grad(stats, leaf, grads)
         grads = [grad if use else None for grad, use in zip(grads, uses, strict=True)]
-        buffer, saved = logits.clone(), ops.forward(logits, target, options)[-1]
-        ops.backward_(buffer, None, *grads, target, saved, options)
+        buffer, saved = logits.clone(), ops.forward_op(logits, target, *options)[-1]
+        ops.backward_op(buffer, None, *grads, target, saved, *options)
         assert_close(buffer, expected)
 
 

@@ -1,4 +1,4 @@
-"""Counts the memory that ops read, write and hold. Meta tensors take the GPU's branches."""
+"""Counts the memory that ops read, write and hold."""
 
 import weakref
 
@@ -31,6 +31,9 @@ class Traffic(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if func.name().startswith("pyutils::linear_"):  # a loop of other ops
+            with self:
+                return func._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args)
         self._seen.update(tensor.untyped_storage() for tensor in _tensors(args, kwargs))
         result = func(*args, **kwargs)
         for tensor in _tensors(result):
