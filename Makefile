@@ -4,18 +4,39 @@ VENV ?= .venv
 TORCH ?= torch
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
+APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq --yes --no-install-recommends
+# Idle OpenMP threads would spin on the cores that the other worker needs.
+PYTEST := OMP_WAIT_POLICY=passive PYUTILS_BACKEND=native $(BIN)/python -m pytest -n 2 --dist loadgroup
 SOURCES := $(shell find csrc tools -type f ! -name '*.pyc') CMakeLists.txt setup.py pyproject.toml
 
-.PHONY: demo test lint bench publish install-check sweep cuda-counts wheel gpu-check clean
+.PHONY: demo test test-quick test-avx2 test-arm lint reference bench publish install-check sweep \
+	cuda-counts wheel gpu-check clean
 .PRECIOUS: $(VENV)/.extra-%
 
 # With no GPU, the demo would wait minutes for a CUDA library that it cannot use.
 demo: $(VENV)/$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),.built,.built-for-cpu)
 	$(BIN)/python examples/language_model.py $(ARGS)
 
-# Idle OpenMP threads would spin on the cores that the other worker needs.
 test: $(VENV)/.built $(VENV)/.extra-test
-	OMP_WAIT_POLICY=passive PYUTILS_BACKEND=native $(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-quick: $(VENV)/.built $(VENV)/.extra-test
+	$(PYTEST) -q -m "not (slow or compiles or lower_isa)" \
+		$(addprefix --ignore=tests/,cuda examples integrations) $(ARGS)
+
+# torch rounds differently with AVX-512. Where it uses AVX2 anyway, `make test` has covered this.
+test-avx2: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/python -c "import torch; exit(torch.backends.cpu.get_cpu_capability() == 'AVX512')" || \
+		ATEN_CPU_CAPABILITY=avx2 $(PYTEST) -q -m "not (slow or compiles or lower_isa)" \
+		tests/loss tests/ema tests/meters tests/release $(ARGS)
+
+test-arm: $(VENV)/.built $(VENV)/.extra-test
+	command -v aarch64-linux-gnu-g++ && command -v qemu-aarch64 || \
+		{ $(APT) update && $(APT) install g++-aarch64-linux-gnu qemu-user; }
+	$(BIN)/python -m pytest -q --arm tests/arm $(ARGS)
+
+reference: $(VENV)/.built $(VENV)/.extra-test
+	$(BIN)/python tools/reference.py
 
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .

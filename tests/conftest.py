@@ -30,6 +30,7 @@ OPTIONAL_PACKAGES = (
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], help="run only this device's tests")
     parser.addoption("--huge", action="store_true", help="also run tests that need over 10 GB")
+    parser.addoption("--arm", action="store_true", help="also run tests that need qemu")
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
     parser.addoption(
         "--rehearse-cuda", action="store_true", help="run on the CPU the tests that a GPU would get"
@@ -39,6 +40,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "huge: needs over 10 GB of memory; run with --huge")
+    config.addinivalue_line("markers", "arm: needs a cross compiler and qemu; run with --arm")
     config.addinivalue_line("markers", "cuda: needs a GPU")
     config.addinivalue_line("markers", "slow: takes seconds, or starts a framework or a launcher")
     config.addinivalue_line("markers", "xdist_group: known even where pytest-xdist is missing")
@@ -94,7 +96,7 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         params = parameters(item)
         device = "cuda" if item.get_closest_marker("cuda") else params.get("device", "cpu")
-        if item.get_closest_marker("huge") and not config.getoption("--huge"):
+        if any(item.get_closest_marker(m) and not config.getoption(m) for m in ("huge", "arm")):
             return False
         # A GPU has one build of the kernels, so one instruction set stands in for it.
         stands_in = "device" in params and not item.get_closest_marker("lower_isa")
