@@ -1,7 +1,8 @@
-"""Builds, tests, sanitizes and times the CUDA kernels, and leaves one report and one archive.
+"""Builds, tests, sanitizes and times the CUDA kernels, and writes one report.
 
-It uses the Python that runs it and what is installed there, and fetches nothing. Name steps to run
-only those: the report keeps the results of the others until the next build.
+It uses the Python that runs it and what is installed there, and fetches nothing. The most valuable
+steps come first, and it stops when its time is up. Name steps to run only those: the report keeps
+the results of the others until the next build.
 """
 
 import argparse
@@ -12,7 +13,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tarfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -26,10 +26,12 @@ sys.path.insert(0, str(ROOT))
 
 from benchmarks.table import results_table, targets_table  # noqa: E402
 
-REPORT, ARCHIVE = "gpu-report.md", "gpu-logs.tar.gz"
 PYTEST = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short"]
 LOADS = "from pyutils.ops import native; raise SystemExit(native.cuda_problem)"
-SECONDS_TO_STOP = 20
+IN_SCRIPTS = ["tests/patching", "tests/integrations"]
+SECONDS_TO_STOP = 10
+# Nothing else means anything without the first two. Any other step may be cut short.
+ESSENTIAL = ("build", "load", "self-check")
 # Some containers turn TF32 on, which the float32 references would not survive.
 VARIABLES = {"PYUTILS_BACKEND": "native", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
 
@@ -37,6 +39,8 @@ VARIABLES = {"PYUTILS_BACKEND": "native", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0
 class Step(NamedTuple):
     command: list[str]
     variables: dict[str, str] = {}  # noqa: RUF012
+    # The most that it may take of the whole time, so that a slow step leaves some to the next.
+    share: float = 0.15
 
 
 def list_steps(records: Path, rehearsal: bool) -> dict[str, Step]:
@@ -65,24 +69,28 @@ def list_steps(records: Path, rehearsal: bool) -> dict[str, Step]:
         # Within one of torch's cached blocks, an overrun would go unseen.
         return Step(jobs if rehearsal else prefix + jobs, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
-    kernels = ["tests/cuda", "tests/loss", "tests/ema", "tests/collate"]
+    tested = ["tests/cuda", "tests/loss", "tests/ema", "tests/collate", *IN_SCRIPTS]
     return {
         "build": Step(
             [sys.executable, "setup.py", "-q", "build_ext", "--inplace"],
             {"PYUTILS_CUDA": "on", "TORCH_CUDA_ARCH_LIST": f"{major}.{minor}"},
+            share=1,
         ),
         "load": Step([sys.executable, "-c", LOADS]),
         "self-check": Step([sys.executable, "-m", "pyutils"]),
         "test-launches": tests(*parallel, "tests/cuda"),
-        "memcheck": sanitizer("memcheck"),
+        "run": Step([sys.executable, "examples/demo.py"]),
+        "test-fuse-and-patch": tests(*parallel, *IN_SCRIPTS),
         "time-loss": timing("loss"),
         "time-ema": timing("ema"),
+        "time-distillation": timing("distillation"),
+        "memcheck": sanitizer("memcheck"),
         "test-loss": tests(*parallel, "tests/loss"),
         "test-ema-and-padding": tests(*parallel, "tests/ema", "tests/collate"),
         "time-linear": timing("linear"),
         "time-token_stats": timing("token_stats"),
         "time-padding": timing("padding"),
-        "test-the-rest": tests(*parallel, "tests", *(f"--ignore={path}" for path in kernels)),
+        "test-the-rest": tests(*parallel, "tests", *(f"--ignore={path}" for path in tested)),
         "racecheck": sanitizer("racecheck"),
         "initcheck": sanitizer("initcheck"),
         "synccheck": sanitizer("synccheck"),
@@ -114,16 +122,17 @@ def run(step: Step, log: Path, seconds: float) -> str:
         os.killpg(child.pid, signal.SIGINT)
         with suppress(subprocess.TimeoutExpired):
             child.wait(SECONDS_TO_STOP)
-        return "OUT OF TIME"
+        return "FAILED" if "FAILED" in log.read_text(errors="replace") else "cut short"
     finally:
         with suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
         child.wait()
 
 
-def last_lines(log: Path) -> str:
+def last_lines(log: Path, count: int) -> str:
     """Indented, so that Markdown shows them as they are."""
-    return "\n".join(f"    {line}" for line in log.read_text(errors="replace").splitlines()[-40:])
+    lines = log.read_text(errors="replace").splitlines()[-count:]
+    return "\n".join(f"    {line}" for line in lines)
 
 
 def write_report(records: Path, names: list[str], machine: str, output: Path) -> None:
@@ -132,8 +141,9 @@ def write_report(records: Path, names: list[str], machine: str, output: Path) ->
         outcome, timings = records / f"{name}.json", records / f"{name}.benchmarks"
         verdict, seconds = json.loads(outcome.read_text()) if outcome.exists() else ("not run", "")
         rows.append(f"| {name} | {verdict} | {seconds} |")
-        if outcome.exists() and (verdict != "passed" or name == "self-check"):
-            endings += [f"## {name}", last_lines(records / f"{name}.log")]
+        if outcome.exists():
+            count = 400 if verdict == "FAILED" else 40 if name in ("self-check", "run") else 3
+            endings += [f"## {name}", last_lines(records / f"{name}.log", count)]
         # A step that crashed leaves this file empty or cut short.
         with suppress(FileNotFoundError, json.JSONDecodeError):
             entries = json.loads(timings.read_text())["benchmarks"]
@@ -141,18 +151,17 @@ def write_report(records: Path, names: list[str], machine: str, output: Path) ->
     tables = ["## Speed", results_table(results), targets_table(results)] if results else []
     versions = f"torch {torch.__version__}, Python {sys.version.split()[0]}"
     parts = ["# GPU check", machine, versions, "\n".join(rows), *tables, *endings]
-    (output / REPORT).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
-    with tarfile.open(output / ARCHIVE, "w:gz") as archive:
-        archive.add(records, "gpu-logs")
+    output.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
 def main() -> int:
+    began = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", metavar="STEP", help="default: all of them")
     parser.add_argument("--list", action="store_true", help="print the steps' names")
     parser.add_argument("--rehearse", action="store_true", help="build, then run on the CPU")
-    parser.add_argument("--output", type=Path, default=ROOT / "build/gpu-check", metavar="FOLDER")
-    parser.add_argument("--seconds", type=float, default=540, help="the limit for each step")
+    parser.add_argument("--output", type=Path, default=ROOT / "build/gpu-report.md")
+    parser.add_argument("--minutes", type=float, default=8, help="the limit for the whole run")
     options = parser.parse_args()
     rehearsal = options.rehearse or options.list
     if not (rehearsal or torch.cuda.is_available()):
@@ -171,7 +180,7 @@ def main() -> int:
     if "build" in chosen:
         shutil.rmtree(records, ignore_errors=True)
     output = options.output.expanduser()
-    for folder in (records, output):
+    for folder in (records, output.parent):
         folder.mkdir(parents=True, exist_ok=True)
     machine = (
         "Rehearsal on the CPU. No kernel ran on a GPU, and the figures mean nothing."
@@ -182,18 +191,24 @@ def main() -> int:
     all_passed = True
     for name in chosen:
         start, log = time.monotonic(), records / f"{name}.log"
+        seconds = began + 60 * options.minutes - 2 * SECONDS_TO_STOP - start
+        if seconds <= 0:
+            print(f"The time is up before {name}. Name the other steps, or raise --minutes.")
+            break
+        if not options.steps:
+            seconds = min(seconds, 60 * options.minutes * steps[name].share)
         (records / f"{name}.benchmarks").unlink(missing_ok=True)
-        verdict = run(steps[name], log, options.seconds)
+        verdict = run(steps[name], log, seconds)
         outcome = [verdict, round(time.monotonic() - start)]
         (records / f"{name}.json").write_text(json.dumps(outcome))
         write_report(records, list(steps), machine, output)
         print(f"{name}: {verdict}", flush=True)
-        if verdict != "passed":
+        if verdict != "passed" and (verdict != "cut short" or name in ESSENTIAL):
             all_passed = False
-            print(last_lines(log), flush=True)
-            if name in ("build", "load"):
+            print(last_lines(log, 40), flush=True)
+            if name in ESSENTIAL[:2]:
                 break
-    print(f"Wrote {output / REPORT} and {output / ARCHIVE}")
+    print(f"Wrote {output}")
     return 0 if all_passed else 1
 
 
