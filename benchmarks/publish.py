@@ -1,4 +1,4 @@
-"""Rewrites the table in docs/performance.md and the README's chart from the saved results."""
+"""Rewrites the table in docs/benchmarks.md and the README's chart from the saved results."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ from benchmarks.table import (
 )
 
 DOCS = Path(__file__).parent.parent / "docs"
-PAGE, CHART = DOCS / "performance.md", DOCS / "speed.png"
+PAGE, CHART = DOCS / "benchmarks.md", DOCS / "speed.png"
 BEGIN, END = "<!-- written by make publish -->", "<!-- end of written part -->"
 
 
