@@ -9,16 +9,17 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from pyutils._core.paths import StrPath
-from pyutils._core.warnings import warn
 
 if sys.platform != "win32":
     import fcntl
 
 # How mounted buckets refuse a rename. gcsfuse says EMFILE for a directory.
 _NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EMFILE, errno.EXDEV, errno.EPERM)
+# Where a file must be copied into place, an empty file with this suffix marks the source as whole.
+_WHOLE = ".whole"
 
 
 class Replacement:
@@ -33,23 +34,27 @@ class Replacement:
         self._target = Path(os.path.realpath(target))
         try:
             self._old = _status_if_writable(self._name)
+            self._old_marks = _siblings(self._target, _WHOLE)
             _remove_abandoned(self._target)
             self.path, self.file = _create_sibling(self._target)
         except OSError as error:
             error.filename = self._name  # The sibling's name would mean nothing to the caller.
             raise
         self._contents = self.path
-        self._is_only_copy = False
         if self._old is not None:
             _copy_permissions(self._old, self.path)
 
     def path_for_library(self) -> Path:
         """Return an empty file for a library to write by name, to commit instead of ``file``."""
         # It is not the locked file, because on SMB mounts a lock shuts out other descriptors.
-        self._contents = _library_file(self.path)
+        self._contents = self.path.with_suffix(".writing")
         self._contents.touch()
         _copy_permissions(self.path.stat(), self._contents)
         return self._contents
+
+    def has_rival(self) -> bool:
+        """Whether another live writer is replacing the same target."""
+        return _remove_abandoned(self._target, own=self.path)
 
     def commit(self) -> None:
         """Make the new contents durable and put them in place."""
@@ -68,6 +73,9 @@ class Replacement:
                     self._copy_into_place()
                 self.file.close()
                 sync_directory(self._target.parent)
+                for mark in self._old_marks:
+                    mark.unlink(missing_ok=True)
+                    mark.with_suffix("").unlink(missing_ok=True)
         finally:
             self.discard()
 
@@ -75,32 +83,21 @@ class Replacement:
         """Drop the new contents. Never raises, since another error is usually on its way."""
         with suppress(OSError):
             self.file.close()
-        for path in () if self._is_only_copy else (self._contents, self.path):
-            if os.path.lexists(path):
+        for path in (self._contents, self.path):
+            if os.path.lexists(path) and not os.path.lexists(f"{path}{_WHOLE}"):
                 with suppress(OSError):
                     os.unlink(path)
 
     def _copy_into_place(self) -> None:
         self.file.close()  # A bucket lets a file be read only once it is closed.
-        if self._old is not None:
-            warn(
-                f"This file system cannot rename, so {self._name} is overwritten in place, and a "
-                "kill can leave it cut short. Save under new names, or use a Checkpointer.",
-            )
+        mark = Path(f"{self._contents}{_WHOLE}")
+        mark.touch()
         try:
-            with open(self._contents, "rb") as source, open(self._target, "wb") as target:
-                self._is_only_copy = self._old is not None
-                shutil.copyfileobj(source, target)
-                sync_file(target)
-        except BaseException as error:
-            if self._old is None:
-                with suppress(OSError):
-                    os.unlink(self._target)
-            if isinstance(error, OSError):
-                kept = f"; the new contents are in {self._contents}" * self._is_only_copy
-                error.strerror = f"{error.strerror}, on a file system that cannot rename{kept}"
+            _copy(self._contents, self._target, "wb")
+        except OSError as error:
+            error.strerror = f"{error.strerror}; the new contents are in {self._contents}"
             raise
-        self._is_only_copy = False
+        self._old_marks.append(mark)
 
     def __enter__(self) -> "Replacement":
         return self
@@ -123,6 +120,12 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
         else:
             with Replacement(path) as replacement:
                 yield replacement.file
+
+
+def whole_copy(path: StrPath) -> Path | None:
+    """Return the contents that a failed writer was copying over ``path``, if it left any."""
+    copies = [mark.with_suffix("") for mark in _siblings(Path(os.path.realpath(path)), _WHOLE)]
+    return max(copies, key=os.path.getmtime, default=None)
 
 
 @contextmanager
@@ -150,11 +153,15 @@ def try_rename(source: Path, target: Path) -> bool:
 def move_file(source: Path, target: Path) -> None:
     """Give a synced file a name that is free, by copying it if it cannot be renamed."""
     if not try_rename(source, target):
-        with errors_naming(target), open(source, "rb") as old, open(target, "xb") as new:
-            shutil.copyfileobj(old, new)
-            sync_file(new)
+        _copy(source, target, "xb")
         with suppress(OSError):
             os.unlink(source)
+
+
+def _copy(source: Path, target: Path, mode: Literal["wb", "xb"]) -> None:
+    with errors_naming(target), open(source, "rb") as old, open(target, mode) as new:
+        shutil.copyfileobj(old, new)
+        sync_file(new)
 
 
 def sync_file(file: BinaryIO) -> None:
@@ -215,8 +222,12 @@ def _sibling_prefix(target: Path) -> str:
     return f".{os.fsencode(target.name)[:200].decode(errors='ignore')}."
 
 
-def _library_file(sibling: Path) -> Path:
-    return sibling.with_suffix(".writing")
+def _siblings(target: Path, suffix: str) -> list[Path]:
+    pattern = re.compile(re.escape(_sibling_prefix(target)) + r"[0-9a-f]{16}[.a-z]*")
+    with suppress(OSError):
+        names = filter(pattern.fullmatch, os.listdir(target.parent))
+        return [target.with_name(name) for name in names if name.endswith(suffix)]
+    return []
 
 
 def _create_sibling(target: Path) -> tuple[Path, BinaryIO]:
@@ -224,28 +235,30 @@ def _create_sibling(target: Path) -> tuple[Path, BinaryIO]:
     while True:
         path = target.with_name(f"{_sibling_prefix(target)}{os.urandom(8).hex()}.partial")
         file = open(path, "x+b")  # noqa: SIM115
-        _lock(file, wait=True)
+        with suppress(OSError):
+            _lock(file, wait=True)
         if path.exists():  # Else another writer took it for abandoned before it was locked.
             return path, file
         file.close()
 
 
-def _remove_abandoned(target: Path) -> None:
-    """Remove what killed writers of this same target left behind."""
-    sibling = re.compile(re.escape(_sibling_prefix(target)) + r"[0-9a-f]{16}\.partial")
-    with suppress(OSError):
-        for name in filter(sibling.fullmatch, os.listdir(target.parent)):
-            with suppress(OSError), open(target.with_name(name), "r+b") as file:
-                if _lock(file, wait=False):
-                    _library_file(Path(file.name)).unlink(missing_ok=True)
-                    os.unlink(file.name)
+def _remove_abandoned(target: Path, own: Path | None = None) -> bool:
+    """Remove what killed writers of ``target`` left unfinished. Return whether any is alive."""
+    is_alive = False
+    for sibling in (path for path in _siblings(target, ".partial") if path != own):
+        with suppress(OSError), open(sibling, "r+b") as file:
+            try:
+                _lock(file, wait=False)
+            except BlockingIOError:
+                is_alive = True
+                continue
+            for path in (sibling.with_suffix(".writing"), sibling):
+                if not os.path.lexists(f"{path}{_WHOLE}"):
+                    path.unlink(missing_ok=True)
+    return is_alive
 
 
-def _lock(file: BinaryIO, *, wait: bool) -> bool:
+def _lock(file: BinaryIO, *, wait: bool) -> None:
     if sys.platform == "win32":
-        return False
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:  # Held by a live writer, or the file system has no locks.
-        return False
-    return True
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+    fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)

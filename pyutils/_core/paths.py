@@ -1,10 +1,11 @@
 """What a path that the user typed means. Every function that takes one asks here."""
 
+import errno
 import os
 import re
 from pathlib import Path
 
-from pyutils._core.warnings import warn
+from pyutils._core.secrets import redact_urls
 
 StrPath = str | os.PathLike[str]
 
@@ -15,32 +16,28 @@ _URL = re.compile(
 )
 
 
-def is_url(value: StrPath) -> bool:
-    return _URL.match(os.fsdecode(value)) is not None
-
-
 def as_path(value: StrPath, argument: str) -> Path:
-    """Return ``value`` as a local `Path`, with ``~`` expanded. Errors name ``argument``.
-
-    Version 0.1.0 took ``~`` and URLs literally. What it saved that way is still found.
-    """
+    """Return ``value`` as a local `Path`, with ``~`` expanded. Errors name ``argument``."""
     if not isinstance(value, (str, os.PathLike)):
         raise TypeError(f"{argument} must be a str or os.PathLike, got {value!r}")
     text = os.fsdecode(value)
-    literal, expanded = Path(text), Path(os.path.expanduser(text))
-    if is_url(text):
-        if not os.path.lexists(literal):
-            raise ValueError(
-                f"{argument} is the URL {text!r}, but only local paths are supported: "
-                "download the file, or mount the bucket and give that folder"
-            )
-        advice = "Nothing is sent to that address or read from it."
-    elif expanded == literal:
-        return literal
-    elif os.path.lexists(literal) or (literal.parent.is_dir() and not expanded.parent.is_dir()):
-        advice = f"Move it to {expanded} to use the home folder."
-    else:
-        return expanded
-    found = literal.absolute()
-    warn(f"{argument}={text!r} is taken to mean {found}. {advice}")
-    return found
+    if _URL.match(text):
+        raise ValueError(
+            f"{argument} is the URL {redact_urls(text)!r}, but only local paths are supported: "
+            "download the file, or mount the bucket and give that folder"
+        )
+    return Path(os.path.expanduser(text))
+
+
+def exists(path: Path) -> bool:
+    """Like ``Path.exists``, but an error or a dangling link is never taken for "nothing saved"."""
+    try:
+        os.stat(path)
+    except FileNotFoundError:
+        if path.is_symlink():
+            message = f"{path} links to something that is missing"
+            raise FileNotFoundError(errno.ENOENT, message, os.readlink(path)) from None
+        if path.parent != path:
+            exists(path.parent)
+        return False
+    return True

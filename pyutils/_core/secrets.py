@@ -5,7 +5,7 @@ import re
 from types import SimpleNamespace
 from typing import Any
 
-from pyutils._core.nested import children, rebuild, with_fields
+from pyutils._core.nested import Kind, children, classify, rebuild, with_fields
 
 # Matched against a name in snake case. `pad_token` and `checkpoint_key` are not among these.
 _SECRET_NAME = re.compile(
@@ -35,6 +35,8 @@ def without_secrets(settings: Any, _name: object = "", _parents: tuple[int, ...]
     if isinstance(settings, str):
         return _text_without_secrets(_name, settings)
     is_namespace = isinstance(settings, (argparse.Namespace, SimpleNamespace))
+    if not _parents and classify(settings) is Kind.LEAF:  # A script's own class of settings.
+        is_namespace = hasattr(settings, "__dict__") and not callable(settings)
     items = vars(settings) if is_namespace else children(settings)
     if not items or id(settings) in _parents:
         return settings

@@ -1,47 +1,54 @@
-"""``torch.save`` with honest errors, and the package's one safe ``torch.load``."""
+"""An atomic ``torch.save``, and the package's one safe ``torch.load``."""
 
 import argparse
 import errno
 import functools
+import os
 import pathlib
 import pickle
 import re
 import sys
 import threading
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from types import ModuleType
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
 
 import numpy as np
 import torch
 
-from pyutils._core.atomic import Replacement, atomic_write, errors_naming, make_directories
+from pyutils._core.atomic import (
+    Replacement,
+    atomic_write,
+    errors_naming,
+    make_directories,
+    whole_copy,
+)
 from pyutils._core.memory import is_oom_error
 from pyutils._core.paths import StrPath, as_path
 from pyutils._core.stray_shards import refuse_foreign_shards
-from pyutils._core.warnings import warn
 
 READ_SIZE = 1 << 20
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _ZIP_DIRECTORY_FLAG = 0x10
-# What is often found under a checkpoint's name, by how it starts.
-_OTHER_FILES = {
-    rb"version https://(git-lfs|hawser)": "a Git LFS pointer. Run `git lfs pull` to get the file",
-    rb"/annex/objects/": "a git-annex pointer. Run `git annex get` to get the file",
-    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": "a web page. Download the file again",
-    rb"\x1f\x8b": "a gzip archive. Unpack it first",
-    rb"\x89HDF": "an HDF5 file",
-    rb"\x93NUMPY": "a NumPy array file",
-    rb"GGUF": "a GGUF file",
-}
+# The number that starts torch's format from before version 1.6, as it is pickled.
+_OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _allow_list_lock = threading.RLock()
 
 
 class DamagedCheckpointError(RuntimeError):
-    """A checkpoint no longer holds the bytes that were written."""
+    """A checkpoint no longer holds the bytes that were written.
+
+    Example:
+        >>> open("cut.pth", "wb").close()
+        >>> try:
+        ...     pyutils.safe_torch_load("cut.pth")
+        ... except pyutils.DamagedCheckpointError:
+        ...     print("damaged")
+        damaged
+    """
 
 
 def save_atomically(obj: object, path: StrPath, *args: Any, **kwargs: Any) -> None:
@@ -57,7 +64,8 @@ def write_weights(weights: Mapping[str, Any], path: StrPath) -> None:
     if path.suffix.lower() != ".safetensors":
         save_atomically(weights, path)
         return
-    safetensors = _import_safetensors()
+    import safetensors.torch
+
     tensors, storages = {}, set()
     for name, value in weights.items():
         if not isinstance(value, torch.Tensor):
@@ -74,15 +82,6 @@ def write_weights(weights: Mapping[str, Any], path: StrPath) -> None:
             safetensors.torch.save_file(tensors, replacement.path_for_library(), {"format": "pt"})
         except safetensors.SafetensorError as error:
             raise OSError(f"Cannot write {path}: {error}") from error
-
-
-def _import_safetensors() -> ModuleType:
-    try:
-        import safetensors.torch
-    except ModuleNotFoundError as error:
-        message = "This file needs the optional safetensors package: pip install safetensors"
-        raise ModuleNotFoundError(message, name="safetensors") from error
-    return safetensors
 
 
 @contextmanager
@@ -102,11 +101,23 @@ def safe_torch_load(path: StrPath) -> Any:
     """Load a ``torch.save`` or safetensors file onto the CPU, without running code from it.
 
     Beside what ``weights_only=True`` allows, it takes namespaces, paths and NumPy's values.
+    Allow other classes with ``torch.serialization.add_safe_globals``.
+
+    Args:
+        path: A local file, with any suffix.
+
+    Returns:
+        What was saved.
 
     Raises:
         DamagedCheckpointError: The file fails its checksums, is cut short, or is something else.
         pickle.UnpicklingError: It holds a class that is not allowed.
         ValueError: It holds another rank's shard of a DTensor.
+
+    Example:
+        >>> torch.save({"epoch": 3}, "last.pth")
+        >>> pyutils.safe_torch_load("last.pth")
+        {'epoch': 3}
     """
     file = as_path(path, "path")
     contents = load(file)
@@ -116,25 +127,43 @@ def safe_torch_load(path: StrPath) -> Any:
 
 def load(path: StrPath, *, check_crcs: bool = True, mmap: bool = False) -> Any:
     """Do the work of `safe_torch_load`. Errors name the file."""
+    try:
+        return _load(path, check_crcs, mmap)
+    except DamagedCheckpointError:
+        if (copy := whole_copy(path)) is None:
+            raise
+    return _load(copy, check_crcs, mmap)
+
+
+def _load(path: StrPath, check_crcs: bool, mmap: bool) -> Any:
     with _open_to_read(path) as file:
         head = file.read(64)
-        for pattern, kind in _OTHER_FILES.items():
-            if re.match(pattern, head) and not _is_safetensors(head):
-                raise DamagedCheckpointError(f"{path} is not a checkpoint, but {kind}.")
         is_zip = head.startswith(_ZIP_MAGIC)
+        can_map = not re.search("[\ud800-\udfff]", os.fspath(path))  # torch maps by UTF-8 name.
+        mmap &= can_map
+        file.seek(0)
         try:
-            if _is_safetensors(head):
-                return _import_safetensors().torch.load_file(path)
-            if is_zip and check_crcs:
-                _check_zip(file)
-            file.seek(0)
+            # Such a file starts with the 64-bit length of a JSON object, which is far below 4 GiB.
+            if head[4:9] == b"\0\0\0\0{":
+                import safetensors.torch as safetensors
+
+                return safetensors.load_file(path) if can_map else safetensors.load(file.read())
+            checks = _checking_crcs(path, file) if is_zip and check_crcs else nullcontext()
             # `weights_only` is left to default to True, so that torch's override variable works.
-            with _wider_allow_list():
+            with checks, _wider_allow_list():
                 return torch.load(path if mmap else file, map_location="cpu", mmap=mmap)
         except Exception as error:
             if not _is_the_files_fault(error):
                 raise
-            raise _explain(path, error, is_zip) from error
+            # The old format has no checksums, but an error at its very end means that it is cut.
+            is_whole = is_zip or (_OLD_MAGIC in head and bool(file.read(1)))
+            if isinstance(error, pickle.UnpicklingError) and is_whole:
+                raise _refusal(path, error) from error
+            cause = f"{type(error).__name__}: {_reason(error)}"
+            if head.startswith(b"version https://git-lfs"):
+                cause = "a Git LFS pointer: run `git lfs pull`"
+            message = f"Cannot load {path}: it is damaged, cut short or not a checkpoint ({cause})"
+            raise DamagedCheckpointError(message) from error
 
 
 @contextmanager
@@ -153,6 +182,7 @@ def _open_to_read(path: StrPath) -> Iterator[Any]:
 class _Reader:
     def __init__(self, file: Any) -> None:
         self.errors: list[BaseException] = []
+        self.raw = file
         self.seek, self.tell, self.seekable = file.seek, file.tell, file.seekable
         for name in ("read", "readinto", "readline"):
             setattr(self, name, functools.partial(self._watch, getattr(file, name), self.errors))
@@ -166,23 +196,6 @@ class _Reader:
             raise
 
 
-def is_archive(path: StrPath) -> bool:
-    """Whether `load` checks this file's CRCs. Unlike ``zipfile.is_zipfile``, it hides no error."""
-    with _open_to_read(path) as file:
-        return file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
-
-
-def _is_safetensors(head: bytes) -> bool:
-    # Such a file starts with the 64-bit length of a JSON object, which is far below 4 GiB.
-    return head[4:9] == b"\0\0\0\0{"
-
-
-def warn_if_refused(path: StrPath) -> None:
-    """Say at saving time, rather than after a crash, that `load` will refuse a file."""
-    if reason := why_refused(path):
-        warn(f"The new checkpoint holds {reason}")
-
-
 def why_refused(path: StrPath) -> str | None:
     """Return why `load` would refuse a file that ``torch.save`` wrote, or None if it would not."""
     with _open_to_read(path) as file:
@@ -194,18 +207,42 @@ def why_refused(path: StrPath) -> str | None:
     return _advice(names) if names else None
 
 
-def _check_zip(file: BinaryIO) -> None:
-    with zipfile.ZipFile(file) as archive:
-        records = archive.infolist()
-        # After set_crc32_options(False), torch writes 0 for every CRC.
-        has_crcs = any(record.CRC for record in records)
+@contextmanager
+def _checking_crcs(path: StrPath, loading: _Reader) -> Iterator[None]:
+    """Check the small records before a block, and the large tensors in a thread while it runs."""
+
+    def check(records: Iterable[zipfile.ZipInfo]) -> None:
         for record in records:
-            # torch reads nothing from a record marked as a directory, and returns stale memory.
-            if record.external_attr & _ZIP_DIRECTORY_FLAG and record.file_size:
-                raise zipfile.BadZipFile(f"Bad attributes for file {record.filename!r}")
             with archive.open(record) as contents:
                 while has_crcs and contents.read(READ_SIZE):
                     pass
+
+    with _open_to_read(path) as second, ThreadPoolExecutor(1) as pool:
+        # A writer may have replaced the file since it was first opened.
+        is_same = os.path.sameopenfile(second.raw.fileno(), loading.raw.fileno())
+        archive = zipfile.ZipFile(second if is_same else loading)  # type: ignore[call-overload]
+        # After set_crc32_options(False), torch writes 0 for every CRC.
+        has_crcs = any(record.CRC for record in archive.filelist)
+        first: list[zipfile.ZipInfo] = []
+        later: list[zipfile.ZipInfo] = []
+        for record in archive.filelist:
+            # torch reads nothing from a record marked as a directory, and returns stale memory.
+            if record.external_attr & _ZIP_DIRECTORY_FLAG and record.file_size:
+                raise zipfile.BadZipFile(f"Bad attributes for file {record.filename!r}")
+            is_large = "/data/" in record.filename and record.file_size > READ_SIZE // 8
+            (later if is_large and is_same else first).append(record)
+        check(first)
+        loading.seek(0)
+        shared, helper = iter(later), None
+        with suppress(RuntimeError):  # If no thread can start, this one does all the work.
+            helper = pool.submit(check, shared) if later else None
+        try:
+            yield
+            check(shared)
+        finally:
+            later.clear()
+        if helper is not None:
+            helper.result()
 
 
 def _is_the_files_fault(error: Exception) -> bool:
@@ -215,22 +252,17 @@ def _is_the_files_fault(error: Exception) -> bool:
     return not (isinstance(error, (Warning, ImportError)) or is_oom_error(error))
 
 
-def _explain(path: StrPath, error: Exception, is_zip: bool) -> Exception:
-    if isinstance(error, pickle.UnpicklingError):
-        # torch wraps the unpickler's own reason in advice that does not apply here.
-        reason = str(error.__context__ if error.__suppress_context__ else error)
-        if refused := re.search(r"GLOBAL (\S+) (was not an allowed|whose module)", reason):
-            doubt = "" if is_zip else " Its format has no checksums, so it may just be damaged."
-            advice = _advice([refused[1]])
-            return pickle.UnpicklingError(f"Cannot load {path}: it holds {advice}{doubt}")
-        return pickle.UnpicklingError(
-            f"Cannot load {path}: torch's safe unpickler stopped with {reason!r}. Either the file "
-            "is damaged or not a checkpoint, or it needs the full unpickler: if you trust it, set "
-            "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1."
-        )
-    return DamagedCheckpointError(
-        f"Cannot load {path}: it is damaged, cut short or not a checkpoint "
-        f"({type(error).__name__}: {error})"
+def _reason(error: Exception) -> str:
+    # torch wraps the unpickler's own reason in advice that does not apply here.
+    return str((error.__suppress_context__ and error.__context__) or error)
+
+
+def _refusal(path: StrPath, error: Exception) -> pickle.UnpicklingError:
+    if refused := re.search(r"GLOBAL (\S+) (was not an allowed|whose module)", _reason(error)):
+        return pickle.UnpicklingError(f"Cannot load {path}: it holds {_advice([refused[1]])}")
+    return pickle.UnpicklingError(
+        f"Cannot load {path}: torch's safe unpickler stopped with {_reason(error)!r}. If you trust "
+        "the file, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 to use the full unpickler."
     )
 
 

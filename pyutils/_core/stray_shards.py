@@ -12,8 +12,12 @@ from pyutils._core.ranks import get_rank, get_world_size
 from pyutils._core.sharding import is_dtensor
 
 
-def holds_shards(value: Any) -> bool:
-    return next(_shards(value), None) is not None
+def refuse_shards(value: Any, call: str) -> None:
+    if next(_shards(value), None) is not None:
+        raise ValueError(
+            f"{call} would write only one rank's shards of these sharded tensors. Save them "
+            "with a Checkpointer, or gather each with full_tensor() on every rank first."
+        )
 
 
 def refuse_foreign_shards(value: Any, source: object) -> None:

@@ -4,23 +4,29 @@ from pyutils._core.conversion import as_numpy
 from pyutils._core.interpolate import interpolate_optimizer
 from pyutils._core.pickling import alias_for_pickles
 from pyutils.drop_in._arguments import bool_flag, check_is_dir, check_is_file, int_or_str
-from pyutils.drop_in._batchnorm import has_batchnorms
-from pyutils.drop_in._derangement import gen_derangement
+from pyutils.drop_in._epochs import auto_load_model, load_model, save_model
+from pyutils.drop_in._experiment import (
+    fix_random_seeds,
+    get_expname,
+    get_sha,
+    path_to_datetime,
+    set_random_seeds,
+)
 from pyutils.drop_in._files import (
     load_checkpoint,
     restart_from_checkpoint,
     save_checkpoint,
     save_on_master,
 )
-from pyutils.drop_in._git import get_sha
 from pyutils.drop_in._kaggle import kaggle_setup
-from pyutils.drop_in._naming import get_expname, path_to_datetime
 from pyutils.drop_in._pretrained import load_pretrained_weights
-from pyutils.drop_in._resuming import auto_load_model, load_model
-from pyutils.drop_in._saving import save_model
-from pyutils.drop_in._scaler import NativeScalerWithGradNormCount, get_grad_norm_
-from pyutils.drop_in._schedule import cosine_scheduler
-from pyutils.drop_in._seeding import fix_random_seeds, set_random_seeds
+from pyutils.drop_in._training import (
+    NativeScalerWithGradNormCount,
+    cosine_scheduler,
+    gen_derangement,
+    get_grad_norm_,
+    has_batchnorms,
+)
 
 __all__ = [
     "NativeScalerWithGradNormCount",
@@ -50,6 +56,7 @@ __all__ = [
     "set_random_seeds",
 ]
 
+NativeScalerWithGradNormCount.__module__ = "pyutils"
 alias_for_pickles(
     "pyutils.training._scaler", NativeScalerWithGradNormCount=NativeScalerWithGradNormCount
 )

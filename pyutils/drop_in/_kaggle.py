@@ -10,7 +10,13 @@ from pyutils._core.atomic import Replacement
 
 
 def kaggle_setup() -> None:
-    """Offer to write ``kaggle.json``, unless there are credentials already."""
+    """Ask for a Kaggle user name and key, and write ``kaggle.json`` with mode 0600.
+
+    It does nothing if Kaggle's client would find credentials, in its variables or its files.
+
+    Example:
+        >>> pyutils.kaggle_setup()  # doctest: +SKIP
+    """
     path = _config_directory() / "kaggle.json"
     if _have_credentials(path):
         return

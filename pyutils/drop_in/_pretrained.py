@@ -1,16 +1,15 @@
 """Loading a pretrained backbone into a model that has its own classifier."""
 
-import errno
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from pyutils._core.paths import StrPath, as_path
-from pyutils._core.warnings import warn
 from pyutils._core.wrappers import match_names, strip_prefixes
-from pyutils.drop_in._files import load_dict
+from pyutils.drop_in._loading import load_dict
 
 # Where self-supervised methods keep the backbone. The earlier one wins a tie.
 _OWN_PREFIXES = ("encoder.", "encoder_q.", "backbone.", "")
@@ -25,28 +24,32 @@ def load_pretrained_weights(
     model_name: str | None = None,
     patch_size: int | None = None,
 ) -> None:
-    """Load everything but the ``fc`` layer from a file, or from its entry ``checkpoint_key``.
+    """Load a backbone: everything but ``fc``, and the layers of ``head`` that the file cannot fill.
 
-    The saved names may be bare or start with ``encoder.``, ``encoder_q.`` or ``backbone.``,
-    each also after ``model.``. Layers of ``head`` are loaded only where the file has some that fit.
     If another weight is missing or has another shape, this raises and leaves the model as it was.
 
-    ``model_name`` and ``patch_size`` are how DINO's scripts ask for a download if the file is
-    missing. Nothing is downloaded, so with either of them a missing file raises.
+    Args:
+        model: The model to fill.
+        pretrained_weights: A file, whose names are bare or start with ``encoder.``, ``encoder_q.``
+            or ``backbone.``, each also after ``model.``. With ``""`` the model keeps its weights.
+        checkpoint_key: The entry that holds the weights, if the file has such an entry.
+        model_name: How DINO's scripts ask for a download. None is made, so ``""`` then raises.
+        patch_size: Likewise.
+
+    Example:
+        >>> torch.save({"teacher": nn.Linear(2, 2).state_dict(prefix="backbone.")}, "dino.pth")
+        >>> pyutils.load_pretrained_weights(nn.Linear(2, 2), "dino.pth", "teacher")
+        Loaded 2 pretrained tensors from dino.pth
     """
     path = as_path(pretrained_weights, "pretrained_weights")
-    if not path.is_file():
-        if model_name is not None or patch_size is not None:
-            raise FileNotFoundError(
-                errno.ENOENT,
-                f"Download the weights of {model_name} with patch size {patch_size} and give their "
-                "path. pyutils downloads none, and there is no such file",
-                str(pretrained_weights),
-            )
-        message = f"No pretrained weights at {str(pretrained_weights)!r}: the model keeps its own"
-        print(message)
-        warn(message)
-        return
+    if pretrained_weights in ("", Path("")):
+        if model_name is None and patch_size is None:
+            print("No pretrained weights were asked for: the model keeps its own")
+            return
+        raise FileNotFoundError(
+            f"Download the weights of {model_name} with patch size {patch_size} and give their "
+            "path: pyutils downloads none"
+        )
     saved = load_dict(path)
     if checkpoint_key is not None and checkpoint_key in saved:
         saved = saved[checkpoint_key]
@@ -62,9 +65,12 @@ def load_pretrained_weights(
         if not strip_prefixes(name).startswith("fc.")
     }
     found = max((_weights_under(prefix, saved, backbone) for prefix in _BACKBONE_PREFIXES), key=len)
-    unfit = {n for n in backbone if n not in found or _misfits(found[n], backbone[n])}
+    # safetensors stores tied weights under one of their names.
+    tied = {id(backbone[n]): v for n, v in found.items() if isinstance(backbone[n], torch.Tensor)}
+    filled = {name: tied[id(own)] for name, own in backbone.items() if id(own) in tied} | found
+    unfit = {n for n in backbone if n not in filled or _misfits(filled[n], backbone[n])}
     own_layers = {_layer(n) for n in unfit if _is_head(n) and not _is_optional(n)}
-    found = {name: value for name, value in found.items() if _layer(name) not in own_layers}
+    found = {name: value for name, value in filled.items() if _layer(name) not in own_layers}
     missing = [n for n in backbone if n not in found and not _is_optional(n)]
     if found:  # Or else the file has nothing for this model, whatever its layers are called.
         missing = [name for name in missing if _layer(name) not in own_layers]

@@ -1,10 +1,13 @@
 import argparse
+import copy
 import errno
 import fractions
 import io
+import itertools
 import json
 import random
 import threading
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +15,18 @@ import pytest
 import torch
 from torch import nn
 
-from pyutils import load_checkpoint, restart_from_checkpoint, save_checkpoint, save_on_master
-from tests.faults import file_size_limit, flip_bit, kill_when_ready, names
+import pyutils
+from pyutils import (
+    load_checkpoint,
+    restart_from_checkpoint,
+    safe_torch_load,
+    save_checkpoint,
+    save_on_master,
+)
+from tests.faults import Disk, Killed, file_size_limit, flip_bit, kill_when_ready, mounted, names
 from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.filterwarnings("error::pyutils.PyutilsWarning")
 
 
 def make_model():
@@ -183,7 +195,7 @@ class TestRestartFromCheckpoint:
             restart_from_checkpoint(path, model=model)
 
     @pytest.mark.parametrize("saved", ["fewer parameters", "SGD", "Adam"])
-    def test_an_optimizer_that_does_not_fit_warns_and_still_works(self, path, saved):
+    def test_an_optimizer_that_does_not_fit_raises_and_still_works(self, path, saved):
         sgd, adam = trained(torch.optim.SGD, momentum=0.9)[1], trained()[1]
         other, optim = {
             "fewer parameters": (torch.optim.Adam(nn.Linear(1, 1).parameters()), adam),
@@ -192,11 +204,45 @@ class TestRestartFromCheckpoint:
         }[saved]
         before = optim.state_dict()
         torch.save({"optim": other.state_dict()}, path)
-        with pytest.warns(UserWarning, match="optimizer state was not loaded"):
+        with pytest.raises(ValueError, match="pass None"):
             restart_from_checkpoint(path, optim=optim)
         assert optim.state_dict()["param_groups"] == before["param_groups"]
         torch.testing.assert_close(optim.state_dict()["state"], before["state"])
         optim.step()
+
+    @pytest.mark.parametrize("saved", [{"state_dict": {}}, {"model": {}}, {"model": None}])
+    def test_no_progress_is_resumed_without_the_model(self, path, saved):
+        loss, progress = nn.BatchNorm1d(1, affine=False), {"epoch": 0}
+        torch.save(saved | {"epoch": 90, "loss": loss.state_dict()}, path)
+        with pytest.raises(ValueError, match=r"nothing under 'model'.*'epoch'"):
+            restart_from_checkpoint(path, progress, model=make_model(), loss=loss)
+        assert progress == {"epoch": 0}
+
+    def test_no_progress_is_resumed_with_a_renamed_layer(self, path):
+        (old, _), model, progress = trained(), make_model(), {"epoch": 0}
+        before = copy.deepcopy(model)
+        weights = {k.replace("2.", "head."): v for k, v in old.state_dict().items()}
+        torch.save({"model": weights, "epoch": 90}, path)
+        with pytest.raises(RuntimeError, match=r"lacks '2\.weight'.*'head\.weight'"):
+            restart_from_checkpoint(path, progress, model=model)
+        assert progress == {"epoch": 0}
+        assert_same_weights(model, before)
+        restart_from_checkpoint(path, model=model)
+        assert_same_weights(model[0], old[0])
+
+    def test_a_grown_parameter_needs_its_moments_resized(self, path):
+        small, large = (nn.Embedding(rows, 2) for rows in (8, 50_000))
+        old, new = (torch.optim.AdamW(m.parameters(), fused=True) for m in (small, large))
+        for model in (small, large):
+            model.weight.sum().backward()
+        old.step()
+        torch.save({"optim": old.state_dict()}, path)
+        restart_from_checkpoint(path, optim=new)
+        with pytest.raises(RuntimeError, match="interpolate_optimizer"):
+            new.step()
+        pyutils.interpolate_optimizer(new)
+        new.step()
+        assert new.state[large.weight]["step"] == 2
 
     def test_wrappers_that_pass_calls_on(self, path):
         class Forwarding:
@@ -214,8 +260,11 @@ class TestRestartFromCheckpoint:
         saved = {"model": {"0.bias": torch.ones(4)}, "schedule": {"step_size": 7}}
         torch.save(saved | {"optim": {"state": {}, "param_groups": []}}, path)
         objects = {"model": model, "schedule": schedule, "optim": optim}
-        with pytest.warns(UserWarning, match="optimizer state was not loaded"):
-            restart_from_checkpoint(path, **{k: Forwarding(v) for k, v in objects.items()})
+        objects = {key: Forwarding(value) for key, value in objects.items()}
+        with pytest.raises(ValueError, match="pass None"):
+            restart_from_checkpoint(path, **objects)
+        assert model[0].bias.tolist() != [1] * 4 and schedule.step_size == 1
+        restart_from_checkpoint(path, **objects | {"optim": None})
         assert model[0].bias.tolist() == [1] * 4 and schedule.step_size == 7
 
     def test_a_type_error_inside_an_object_is_not_swallowed(self, path):
@@ -296,12 +345,15 @@ class TestSaveAndLoadCheckpoint:
         save_checkpoint(model, None, None, False, 0, tmp_path)
         assert list(torch.load(path)["model"]) == list(model.state_dict())
 
-    def test_a_missing_or_unfitting_optimizer_only_warns(self, tmp_path, path):
-        model, optim = trained()
-        torch.save({"model": model.state_dict(), "optim": optim.state_dict(), "epoch": 4}, path)
-        for other in (None, torch.optim.Adam(model[0].parameters())):
-            with pytest.warns(UserWarning, match="optimizer state was not loaded"):
-                assert load_checkpoint(make_model(), other, tmp_path) == (4, -1)
+    @pytest.mark.parametrize("has_state", [False, True])
+    def test_an_optimizer_is_loaded_or_left_out_on_purpose(self, tmp_path, path, has_state):
+        (model, optim), fresh = trained(), make_model()
+        state, before = optim.state_dict() if has_state else None, copy.deepcopy(fresh)
+        torch.save({"model": model.state_dict(), "optim": state, "epoch": 4}, path)
+        with pytest.raises(ValueError, match="pass None"):
+            load_checkpoint(fresh, torch.optim.Adam(fresh[0].parameters()), tmp_path)
+        assert_same_weights(fresh, before)
+        assert load_checkpoint(fresh, None, tmp_path) == (4, -1)
 
     def test_strict(self, tmp_path):
         model, optim = trained()
@@ -344,3 +396,77 @@ class TestSaveAndLoadCheckpoint:
         torch.save(model.state_dict(), path)
         with pytest.raises(ValueError, match="no 'model' entry"):
             load_checkpoint(model, optim, tmp_path)
+
+
+class Settings:
+    def __init__(self, **settings):
+        vars(self).update(settings)
+
+
+@pytest.mark.parametrize("kind", [argparse.Namespace, Settings])
+def test_no_saver_writes_a_credential(tmp_path, kind):
+    secrets = {"hf_token": "SECRET", "wandb_api_key": "SECRET", "data": "https://a/b?sig=SECRET"}
+    args, model = kind(output_dir=str(tmp_path), pad_token="<pad>", **secrets), make_model()
+    save_checkpoint(model, None, None, False, 0, tmp_path, args=args)
+    with pytest.warns(UserWarning, match="Settings") if kind is Settings else nullcontext():
+        pyutils.save_model(args, 0, model, model, None, None)
+    save_on_master({"config": vars(args), "vocabulary": {"token": "kept"}}, tmp_path / "own.pth")
+    for name in ("checkpoint.pth", "checkpoint-0.pth", "own.pth"):
+        contents = (tmp_path / name).read_bytes()
+        assert b"SECRET" not in contents and b"<pad>" in contents
+    assert b"kept" in contents and args.hf_token == "SECRET"
+
+
+def save_and_load_shards(directory):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh, rank = init_device_mesh("cpu", (2,)), pyutils.get_rank()
+    model, fresh = (fully_shard(nn.Linear(2, 4), mesh=mesh) for _ in range(2))
+    for save in (
+        lambda: save_on_master({"model": model.state_dict()}, directory / "last.pth"),
+        lambda: save_on_master(model, directory / "last.pth"),
+        lambda: save_checkpoint(model, None, None, True, 1, directory),
+    ):
+        with pytest.raises(ValueError, match="Checkpointer"):
+            save()
+    assert names(directory) == []
+    torch.distributed.barrier()
+    torch.save({"model": model.state_dict(), "epoch": 1}, directory / str(rank))
+    torch.distributed.barrier()
+    for load in (
+        lambda: load_checkpoint(fresh, None, directory, fn=str(1 - rank)),
+        lambda: restart_from_checkpoint(directory / str(1 - rank), model=fresh),
+        lambda: safe_torch_load(directory / str(1 - rank)),
+    ):
+        with pytest.raises(ValueError, match=f"holds rank {1 - rank}'s shards"):
+            load()
+    assert load_checkpoint(fresh, None, directory, fn=str(rank)) == (1, -1)
+    assert torch.equal(fresh.weight.full_tensor(), model.weight.full_tensor())
+
+
+@pytest.mark.slow
+def test_shards_are_refused_and_those_saved_rank_by_rank_still_load(tmp_path):
+    run_ranks(save_and_load_shards, tmp_path)
+
+
+@pytest.mark.parametrize("kill", [False, True])
+def test_overwriting_where_nothing_can_be_renamed_loses_no_checkpoint(path, kill):
+    def save(value, fail_at=None):
+        disk = Disk(path.parent, fail_at, kill, reads=True)
+        with mounted("mountpoint"), disk.watching(), suppress(OSError, Killed):
+            save_on_master(value, path)
+        return disk.failed
+
+    was_cut = False
+    for first in itertools.count():
+        for second in (3, 6, 9, first):  # Also when the next writer fails too.
+            assert not save("old") and names(path.parent) == [path.name]
+            failed = save("new", first)
+            was_cut |= not path.stat().st_size
+            assert (found := safe_torch_load(path)) in ("old", "new")
+            save("newer", second)
+            assert safe_torch_load(path) in (found, "newer")
+        if not failed:
+            break
+    assert was_cut

@@ -1,5 +1,6 @@
 """``save_model``, ``load_model`` and ``auto_load_model``."""
 
+import copy
 import errno
 import functools
 import hashlib
@@ -20,6 +21,7 @@ import pyutils
 from pyutils import auto_load_model, load_model, safe_torch_load, save_model
 from tests.faults import Disk, names
 from tests.ranks import rank_outcomes
+from tests.versions import needs_old_format
 
 
 class Run:
@@ -151,6 +153,40 @@ def test_auto_resume_takes_the_highest_whole_epoch(tmp_path, damage):
     assert (args.start_epoch, args.resume) == (11, str(folder / "checkpoint-10.pth"))
 
 
+def test_auto_resume_starts_afresh_only_if_nothing_was_saved(tmp_path):
+    Run(tmp_path).save(0)
+    (tmp_path / "checkpoint-0.pth").write_bytes(b"")
+    with pytest.raises(pyutils.DamagedCheckpointError, match=r"No checkpoint in .* is whole"):
+        Run(tmp_path, auto_resume=True).load()
+    (tmp_path / "link").symlink_to("unmounted")
+    with pytest.raises(FileNotFoundError, match="unmounted"):
+        Run(tmp_path / "link" / "run", auto_resume=True).load()
+
+
+@needs_old_format
+def test_a_refused_file_in_the_old_format_is_not_called_damaged(tmp_path):
+    saved = {"model": Run(tmp_path).save(0).model.state_dict(), "ratio": Fraction(1, 3)}
+    torch.save(saved, tmp_path / "checkpoint-1.pth", _use_new_zipfile_serialization=False)
+    with pytest.raises(pickle.UnpicklingError, match="Fraction") as caught:
+        Run(tmp_path, auto_resume=True).load()
+    assert "damaged" not in str(caught.value).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize("unfit", ["optimizer", "ema"])
+def test_a_resume_that_fails_changes_nothing(tmp_path, unfit):
+    Run(tmp_path, AveragedModel).save(0)
+    run = Run(tmp_path, AveragedModel, auto_resume=True)
+    other = nn.Sequential(nn.Linear(2, 3))
+    setattr(
+        run, unfit, AveragedModel(other) if unfit == "ema" else torch.optim.Adam(other.parameters())
+    )
+    before = copy.deepcopy([run.model.state_dict(), run.ema.state_dict()])
+    with pytest.raises((ValueError, RuntimeError), match=r"pass None|Unexpected key|1\.weight"):
+        run.load()
+    torch.testing.assert_close([run.model.state_dict(), run.ema.state_dict()], before)
+    assert (run.args.start_epoch, run.optimizer.state) == (0, {})
+
+
 def resume_from_own_folder(root):
     Run(root / str(pyutils.get_rank()), auto_resume=True).load()
 
@@ -172,7 +208,7 @@ def test_paths(tmp_path, monkeypatch):
     with pytest.raises(FileNotFoundError):
         Run("", resume="~/absent.pth").load()
     torch.save({"teacher": {}}, tmp_path / "other.pth")
-    with pytest.raises(ValueError, match=r"no 'model' entry, only \['teacher'\]"):
+    with pytest.raises(ValueError, match="no 'model' entry, only 'teacher'"):
         Run("", resume="~/other.pth").load()
 
 
@@ -191,11 +227,23 @@ def served(tmp_path, monkeypatch):
 def test_urls_with_one_file_name_are_cached_apart(served, tmp_path):
     site, address = served
     runs = {name: Run(site / name).save(10) for name in "ab"}
+    Run(tmp_path / "cache/hub/checkpoints").save(10)  # As torch.hub would have named a third.
     for name in "abab":
         loaded = Run("", resume=f"{address}/{name}/checkpoint-10.pth").load()
         assert_equal(loaded.model.state_dict(), runs[name].model.state_dict())
         (site / name / "checkpoint-10.pth").unlink(missing_ok=True)
-    assert (tmp_path / "cache/hub/checkpoints/checkpoint-10.pth").is_file()
+
+
+def test_a_signed_url_is_neither_printed_nor_saved(served, tmp_path, capsys):
+    site, address = served
+    Run(site).save(0).save("best")
+    Run(tmp_path / "next", resume=f"{address}/checkpoint-0.pth?sig=SECRET").load().save(1)
+    assert b"SECRET" not in (tmp_path / "next/checkpoint-1.pth").read_bytes()
+    assert f"{address}/checkpoint-0.pth at" in capsys.readouterr().out
+    for url in (f"{address}/checkpoint-best.pth", f"{address}/a b.pth", "s3://bucket/a.pth"):
+        with pytest.raises(ValueError) as caught:
+            Run("", resume=f"{url}?sig=SECRET").load()
+        assert "SECRET" not in str(caught.value)
 
 
 def test_a_bad_download_is_not_kept(served):

@@ -88,11 +88,22 @@ def test_a_wrong_key_shows_the_keys_that_are_there(path):
         load_pretrained_weights(network(), path, "epoch")
 
 
-@pytest.mark.parametrize("name", ["", "absent.pth"])
-def test_a_missing_file_prints_and_warns(name, capsys):
-    with pytest.warns(UserWarning, match=f"No pretrained weights at '{name}'"):
-        load_pretrained_weights(network(), name, None)
+def test_only_an_empty_path_keeps_the_random_weights(path, capsys):
+    load_pretrained_weights(network(), "", None)
     assert "No pretrained weights" in capsys.readouterr().out
+    for wrong, error in (path, FileNotFoundError), (path.parent, IsADirectoryError):
+        with pytest.raises(error, match=wrong.name):
+            load_pretrained_weights(network(), wrong, None)
+
+
+@pytest.mark.parametrize("name", ["lm_head", "head"])
+def test_a_tied_weight_may_be_saved_under_one_name(path, name):
+    source, model = (network(**{name: nn.Linear(3, 4, bias=False)}) for _ in range(2))
+    for each in (source, model):
+        each[name].weight = each["conv"].weight
+    pytest.importorskip("safetensors.torch").save_model(source, path)
+    load_pretrained_weights(model, path, None)
+    assert torch.equal(model[name].weight, source["conv"].weight)
 
 
 @pytest.mark.parametrize("prefix", ["model.", "model.backbone.", "model._orig_mod."])

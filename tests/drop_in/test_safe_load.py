@@ -7,6 +7,7 @@ import pickle
 import re
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -118,6 +119,21 @@ def test_one_flipped_bit_in_a_tensor_is_refused_by_name(path):
     assert torch.load(path)[0] == float("inf")
     with pytest.raises(DamagedCheckpointError, match=r"saved\.pth.*CRC"):
         load(path)
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_every_large_tensor_is_checked(path, has_threads, monkeypatch):
+    if not has_threads:
+        monkeypatch.setattr("threading.Thread.start", mock.Mock(side_effect=RuntimeError))
+    saved = [torch.full((100_000,), index + 0.5) for index in range(6)]
+    torch.save(saved, path)
+    torch.testing.assert_close(load(path), saved)
+    for tensor in saved:
+        offset = path.read_bytes().index(tensor.numpy().tobytes()) + 399_999
+        flip_bit(path, offset)
+        with pytest.raises(DamagedCheckpointError, match="CRC"):
+            load(path)
+        flip_bit(path, offset)
 
 
 @pytest.mark.filterwarnings("ignore")
