@@ -5,8 +5,8 @@ from pyutils.meters._accuracy import accuracy
 from pyutils.meters._average import AverageMeter
 from pyutils.meters._json_log import JsonLog
 from pyutils.meters._logger import MetricLogger
-from pyutils.meters._markdown import dict2markdown
 from pyutils.meters._smoothed import SmoothedValue
+from pyutils.meters._text import dict2markdown
 
 __all__ = [
     "AverageMeter",
@@ -17,3 +17,6 @@ __all__ = [
     "accuracy",
     "dict2markdown",
 ]
+
+AverageMeter.__module__ = MetricsAccumulator.__module__ = SmoothedValue.__module__ = __name__
+JsonLog.__module__ = MetricLogger.__module__ = __name__

@@ -46,6 +46,13 @@ class MetricsAccumulator:
 
     Args:
         smoothing: The share of the old value that `loss` and `metrics` keep at each step.
+
+    Example:
+        >>> accumulator = pyutils.MetricsAccumulator()
+        >>> accumulator.update(1.0, {"top1": 50}, step=False)
+        >>> accumulator.update(3.0, {"top1": 70}, step=False)
+        >>> accumulator.step()
+        {'top1': 60.0, 'loss': 2.0}
     """
 
     def __init__(self, smoothing: float = 0.95) -> None:
@@ -103,6 +110,14 @@ class MetricsAccumulator:
         loss = _Series(**state["loss"])
         metrics = {name: _Series(**each) for name, each in state["metrics"].items()}
         self._smoothing, self._loss, self._metrics = state["smoothing"], loss, metrics
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loss": None, "_metrics": None, "_state": self.state_dict()}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        if "_state" in attributes:  # Version 0.2.0 and earlier pickled each `_Series`.
+            self.load_state_dict(vars(self).pop("_state"))
 
     def _close_step(self) -> dict[str, FloatOrTensor]:
         if not self._loss.open_count:

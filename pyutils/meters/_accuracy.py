@@ -14,24 +14,37 @@ def accuracy(
     *,
     ignore_index: int = -100,
 ) -> list[torch.Tensor]:
-    """Return, for each k, the percentage of targets that are among their k highest scores.
+    """Count how often the target is among the k highest scores.
 
     Args:
         output: Scores of shape (N, ..., classes).
-        target: Class indices of shape (N, ...) or (N, ..., 1).
-        topk: The values of k. Each gives a float32 tensor of shape (1,) on ``output``'s device.
-        ignore_index: A target that does not count. If none counts, the result is 0.
+        target: Class indices of shape (N, ...) or (N, ..., 1). Probabilities of ``output``'s
+            shape, as from mixup, count as their likeliest class.
+        topk: The values of k.
+        ignore_index: A target that does not count.
+
+    Returns:
+        For each k a percentage, as a float32 tensor of shape (1,). It is 0 if no target counts.
+
+    Example:
+        >>> pyutils.accuracy(torch.eye(2), torch.tensor([0, 0]), topk=(1, 2))
+        [tensor([50.]), tensor([100.])]
     """
     if not isinstance(topk, Iterable):
         raise TypeError(f"topk must be a sequence such as (1, 5), got {topk!r}")
     ks = [check_int("each k in topk", k, minimum=1) for k in topk]
     ignore_index = check_int("ignore_index", ignore_index, -INT64_MAX - 1, INT64_MAX)
-    if output.ndim < 2 or output.numel() == 0:
-        raise ValueError(f"output must be a non-empty (N, classes), got {tuple(output.shape)}")
+    if output.shape[:1] == target.shape[:1] == (0,):
+        return [output.new_zeros(1, dtype=torch.float32) for _ in ks]
+    if output.ndim < 2 or output.shape[-1] == 0:
+        raise ValueError(f"output must have shape (N, classes), got {tuple(output.shape)}")
     *leading, classes = output.shape
-    if list(target.shape) not in (leading, [*leading, 1]):
+    if target.shape == output.shape and classes > 1:
+        target = target.max(-1).indices
+    elif list(target.shape) not in (leading, [*leading, 1]):
         raise ValueError(
-            f"target must have shape {tuple(leading)} or {(*leading, 1)}, got {tuple(target.shape)}"
+            f"target must have shape {tuple(leading)}, {(*leading, 1)} or that of output, "
+            f"got {tuple(target.shape)}"
         )
     widest = min(max(ks, default=1), classes)
     best = (output.detach() if output.requires_grad else output).topk(widest).indices

@@ -6,13 +6,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyutils.meters._scalars import add, snapshot, weigh
+from pyutils.meters._scalars import add, snapshot, to_double, weigh
 
 
 class AverageMeter:
     """Tracks the last value ``val``, and the weighted ``sum``, ``count`` and ``avg`` of all.
 
-    Tensors stay tensors, of any shape and on their own device, and are never read.
+    Tensors stay tensors, of any shape and on their own device, and are never read. They are summed
+    in float64, where the device has it.
+
+    Example:
+        >>> losses = pyutils.AverageMeter()
+        >>> losses.update(2.0)
+        >>> losses.update(6.0, n=3)
+        >>> losses.val, losses.avg, losses.sum, losses.count
+        (6.0, 5.0, 20.0, 4)
     """
 
     val: Any
@@ -42,6 +50,8 @@ class AverageMeter:
             self.avg = total / np.where(count != 0, count, 1)
         elif n and count:
             self.avg = total / count
+        if isinstance(last, torch.Tensor) and isinstance(self.avg, torch.Tensor):
+            self.avg = self.avg.to(torch.promote_types(last.dtype, torch.float32))
         self.val, self.sum, self.count = last, total, count
 
     def state_dict(self) -> dict[str, Any]:
@@ -56,13 +66,13 @@ class AverageMeter:
 
 
 def _widen(name: str, value: Any) -> Any:
-    """Convert the types whose sums soon stall or overflow: bfloat16 cannot count past 256."""
+    """Convert the types whose sums drift or overflow: float32 does so within one long epoch."""
     if isinstance(value, torch.Tensor):
         if value.is_floating_point():
-            return value.float() if value.itemsize < 4 else value
+            return to_double(value)
         return value if value.is_complex() else value.long()
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc":
-        least = np.int64 if value.dtype.kind in "biu" else np.float32
+        least = np.int64 if value.dtype.kind in "biu" else np.float64
         return value.astype(np.promote_types(value.dtype, least))
     if not isinstance(value, numbers.Number):
         raise TypeError(f"{name} must be a number, a tensor or an array, got {value!r}")

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import re
-import zlib
+import shutil
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,110 +14,91 @@ import torch
 from pyutils._core.atomic import errors_naming, make_directories, sync_file
 from pyutils._core.nested import map_nested
 from pyutils._core.paths import StrPath, as_path
-from pyutils._core.warnings import warn
 
-# So much of the log's end identifies it.
-_TAIL_BYTES = 4096
 _HALF_A_LINE = re.compile(rb"\{[ -~]*")
 
 
 class JsonLog:
-    """A sink that appends one line of strict JSON to ``path`` for each call.
+    """A sink that appends one line of strict JSON for each call.
 
-    The first line after `load_state_dict` takes the place of those written since that state. The
-    first line of a run that starts over takes the place of all. Either way the old lines move to
-    ``<path>.abandoned``. Until a line is written, no file changes.
+    If a run's first line has the step and the keys of one line in the file, the run is repeating
+    that step. That line and the later ones then move to ``<path>.abandoned``.
+
+    Args:
+        path: The file. Nothing changes on disk until a line is written.
+
+    Example:
+        >>> pyutils.JsonLog("log.jsonl")(1, {"loss": 0.5})
+        >>> pyutils.JsonLog("log.jsonl")(1, {"loss": 0.25})
+        >>> with open("log.jsonl") as file:
+        ...     print(file.read(), end="")
+        {"step": 1, "loss": 0.25}
     """
+
+    _has_lines = False  # Whether this run has written any.
+    _ends_whole = False
 
     def __init__(self, path: StrPath) -> None:
         self.path = as_path(path, "path").absolute()
-        self._abandoned = self.path.with_name(f"{self.path.name}.abandoned")
-        self._has_written = False  # Whether this run has, before or after a restart.
-        self._is_prepared = False
-        self._restored: dict[str, Any] | None = None
 
     def __call__(self, step: int, values: Mapping[str, Any]) -> None:
         """Append ``step`` and ``values``. NaN and the infinities become null."""
-        record = map_nested(_plain, {"step": step, **values})
-        if record["step"] != _plain(step):
+        record = map_nested(_to_json, {"step": step, **values})
+        if record["step"] != _to_json(step):
             raise ValueError("a value named 'step' would hide the step in the log: rename it")
         line = json.dumps(record, allow_nan=False).encode() + b"\n"
         with errors_naming(self.path):
-            if not self._is_prepared:
-                self._prepare(json.loads(line))
-            self._is_prepared = False  # A write that fails may leave half a line.
+            if not self._ends_whole:
+                make_directories(self.path.parent)
+                if self.path.is_file():
+                    self._rewind(None if self._has_lines else _identity(json.loads(line)))
+            self._ends_whole = False  # A write that fails may leave half a line.
             with open(self.path, "ab") as file:
                 file.write(line)
-        self._is_prepared = True
+        self._has_lines = self._ends_whole = True
 
     def state_dict(self) -> dict[str, Any]:
-        """Return how far the log has got, after making it durable."""
-        if self._restored is not None:
-            return dict(self._restored)
-        size = self._size()
-        if size and self._is_prepared:
+        """Make the lines as durable as the checkpoint that asks. The log needs no state."""
+        if self._has_lines and self.path.is_file():
             with errors_naming(self.path), open(self.path, "ab") as file:
                 sync_file(file)
-        return {"size": size, "crc32": self._crc32(size), "has_written": self._has_written}
+        return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from ``state`` at the next call."""
-        self._restored = {key: state[key] for key in ("size", "crc32", "has_written")}
-        self._has_written, self._is_prepared = state["has_written"], False
+        """Take the next line for a run's first."""
+        self._has_lines = self._ends_whole = False
 
-    def _prepare(self, record: dict[str, Any]) -> None:
-        """Leave in the file only whole lines that belong before ``record``."""
-        make_directories(self.path.parent)
-        restored, contents = self._restored, self.path.read_bytes() if self._size() else b""
-        first = _parse(contents.lstrip().partition(b"\n")[0])
-        if first is None and contents.strip() and not _HALF_A_LINE.fullmatch(contents):
-            raise ValueError(f"{self.path} is not a log: its first line is no UTF-8 JSON object")
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_has_lines": False, "_ends_whole": False}
 
-        keep = len(contents)
-        if restored is not None:
-            if restored["size"] <= keep and restored["crc32"] == self._crc32(restored["size"]):
-                keep = restored["size"]
-                # A run that resumes after a kill writes the first of the later lines again.
-                later = _parse(contents[keep:].lstrip().partition(b"\n")[0])
-                if later is not None and not _repeats(later, record):
-                    message = f"The lines of {self.path} after the restored state move to"
-                    warn(f"{message} {self._abandoned}")
-            else:
-                message = f"{self.path} is not the log that was saved, so it is only appended to"
-                warn(message)
-        # A run that is killed before its first checkpoint has no state to restore.
-        if keep and not self._has_written and _repeats(first, record):
-            keep = 0
-            message = f"The run starts over, so the lines of {self.path} move to {self._abandoned}"
-            warn(message)
-        last_line = contents.rfind(b"\n", 0, keep) + 1
-        if _parse(contents[last_line:keep]) is None:
-            keep = last_line
-
-        if dropped := contents[keep:]:
-            with open(self._abandoned, "ab") as file:
-                file.write(dropped.removesuffix(b"\n") + b"\n")
-                sync_file(file)
-            os.truncate(self.path, keep)
-        if keep > last_line:
-            with open(self.path, "ab") as file:
-                file.write(b"\n")
-        self._restored, self._has_written = None, True
-
-    def _size(self) -> int:
-        return self.path.stat().st_size if self.path.is_file() else 0
-
-    def _crc32(self, size: int) -> int:
-        if not size:
-            return 0
-        with errors_naming(self.path), open(self.path, "rb") as file:
-            start = file.seek(max(size - _TAIL_BYTES, 0))
-            return zlib.crc32(file.read(size - start))
+    def _rewind(self, repeated: object) -> None:
+        """Abandon the lines from the one that is ``repeated``, or else half a line at the end."""
+        matches, start, end, line, is_log = [], 0, 0, b"\n", False
+        with open(self.path, "rb") as file:
+            for line in file:
+                start, end = end, end + len(line)
+                if (record := _parse(line)) is not None:
+                    is_log = True
+                    matches += [start] * (_identity(record) == repeated)
+                elif not is_log and line.strip() and not _HALF_A_LINE.fullmatch(line):
+                    raise ValueError(f"{self.path} is not a log: it starts with no UTF-8 JSON line")
+            is_open = not line.endswith(b"\n")
+            # Where steps recur, as when each epoch counts from 0, a match says nothing.
+            if len(matches) == 1 or (is_open and _parse(line) is None):
+                keep = file.seek(matches[0] if len(matches) == 1 else start)
+                with open(f"{self.path}.abandoned", "ab") as abandoned:
+                    shutil.copyfileobj(file, abandoned)
+                    abandoned.write(b"\n" * is_open)
+                    sync_file(abandoned)
+                os.truncate(self.path, keep)
+            elif is_open:
+                with open(self.path, "ab") as log:
+                    log.write(b"\n")
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
-        return map_nested(_plain, value.tolist())
+        return map_nested(_to_json, value.tolist())
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -129,6 +110,5 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     return record if isinstance(record, dict) else None
 
 
-def _repeats(first: dict[str, Any] | None, record: dict[str, Any]) -> bool:
-    """Return whether ``record`` has the step and the names that the log began with."""
-    return first is not None and first.keys() == record.keys() and first["step"] == record["step"]
+def _identity(record: dict[str, Any]) -> object:
+    return record.get("step"), record.keys()

@@ -1,24 +1,24 @@
 """Named meters, and progress lines for a training loop."""
 
 import collections
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from pyutils._core.checks import check_choice
-from pyutils._core.ranks import Group, gather_results, is_main_process
+from pyutils._core.ranks import Group, gather_results, get_rank, is_main_process
 from pyutils.meters._average import AverageMeter
 from pyutils.meters._progress import print_lines, show_bar
 from pyutils.meters._scalars import as_scalar, read
-from pyutils.meters._smoothed import SmoothedValue
+from pyutils.meters._smoothed import SmoothedValue, reshard
+from pyutils.meters._text import printable
 
 T = TypeVar("T")
 Sink = Callable[[Any, dict[str, float]], object]
 
 _STATISTICS = ("median", "avg", "global_avg", "max", "value")
 _OF_AVERAGE_METER = {"global_avg": "avg", "value": "val"}
-# What a terminal would obey or fail to encode: controls, line breaks, bidi overrides, surrogates.
-_NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class MetricLogger:
@@ -27,6 +27,12 @@ class MetricLogger:
     Args:
         delimiter: What joins the fields of a line.
         sinks: Functions of ``(step, values)`` that `write` calls, such as a `JsonLog`.
+
+    Example:
+        >>> logger = pyutils.MetricLogger()
+        >>> logger.update(loss=torch.tensor(0.5))
+        >>> str(logger), logger.loss.global_avg
+        ('loss: 0.500000 (0.500000)', 0.5)
     """
 
     _sinks: Sequence[Sink] = ()
@@ -42,6 +48,11 @@ class MetricLogger:
         """Give each keyword's value to the meter of that name. None is skipped."""
         meters = self.meters
         for name, value in kwargs.items():
+            if type(value) is Tensor and value.is_cpu:
+                try:  # noqa: SIM105 (`suppress` would take longer than the update)
+                    value = value.item()
+                except RuntimeError:  # `as_scalar` explains.
+                    pass
             if type(value) is not float and type(value) is not int:
                 if value is None:
                     continue
@@ -129,10 +140,11 @@ class MetricLogger:
         """
         if not print_freq > 0:
             raise ValueError(f"print_freq must be positive, got {print_freq!r}")
+        header = printable(header or "")
         if progress_bar:
             yield from show_bar(iterable, print_freq, header, self._beside_bar)
         else:
-            yield from print_lines(iterable, print_freq, header or "", self.__str__, self.delimiter)
+            yield from print_lines(iterable, print_freq, header, self.__str__, self.delimiter)
 
     def state_dict(self) -> dict[str, Any]:
         """Return each meter's state under its name, and that of any sink that has one."""
@@ -168,6 +180,14 @@ class MetricLogger:
             for index, sink in enumerate(sinks):
                 sink.load_state_dict(state["sinks"][index])
 
+    def load_rank_states(self, states: list[dict[str, Any]]) -> None:
+        """Restore what another number of ranks saved, so that each value still counts once."""
+        own = states[get_rank() if get_rank() < len(states) else 0]
+        meters, saved = dict(own["meters"]), [state["meters"] for state in states]
+        for name in dict.fromkeys(n for rank in saved for n in rank if "since" in rank[n]):
+            meters[name] = reshard([rank.get(name) for rank in saved])
+        self.load_state_dict({**own, "meters": meters})
+
     def __getattr__(self, name: str) -> Any:
         # copy and pickle look up attributes before `meters` exists.
         meters = self.__dict__.get("meters", {})
@@ -197,10 +217,7 @@ class MetricLogger:
 
 
 def _field(name: object, meter: Any) -> str:
-    label = f"{name}"
-    if not label.isprintable():
-        label = _NOT_TEXT.sub(lambda match: ascii(match[0])[1:-1], label)
-    return f"{label}: {meter!s}"
+    return f"{printable(name)}: {meter!s}"
 
 
 def _is_empty(meter: Any) -> bool:

@@ -51,13 +51,10 @@ def print_lines(
 
 
 def show_bar(
-    iterable: Iterable[T], print_freq: int, header: str | None, meters: Callable[[], str]
+    iterable: Iterable[T], print_freq: int, header: str, meters: Callable[[], str]
 ) -> Iterator[T]:
-    try:
-        from tqdm.auto import tqdm
-    except ModuleNotFoundError as error:
-        message = "progress_bar=True needs the optional tqdm package: pip install tqdm"
-        raise ModuleNotFoundError(message, name="tqdm") from error
+    from tqdm.auto import tqdm
+
     if not is_main_process():
         yield from iterable
         return

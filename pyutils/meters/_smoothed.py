@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed
 
 from pyutils._core.checks import check_int
-from pyutils._core.ranks import Group, gather_results, get_world_size
+from pyutils._core.ranks import Group, gather_results, get_rank, get_world_size
 from pyutils._core.types import FloatOrTensor
 from pyutils.meters._scalars import add, as_scalar, read, snapshot, to_double, weigh
 
@@ -25,6 +25,13 @@ class SmoothedValue:
     Args:
         window_size: How many values ``median``, ``avg`` and ``max`` cover. None keeps them all.
         fmt: The format for ``str``, whose fields are the names of the five statistics.
+
+    Example:
+        >>> meter = pyutils.SmoothedValue(window_size=2, fmt="{max} {global_avg}")
+        >>> for value in (9, 1, 2):
+        ...     meter.update(value)
+        >>> str(meter)
+        '2 4.0'
     """
 
     # The ranks that the sums were pooled over, unless that was all of them.
@@ -141,6 +148,10 @@ class SmoothedValue:
         self._pooled_over = state.get("pooled_over")
         self._total, self._count = since
 
+    def load_rank_states(self, states: list[dict[str, Any]]) -> None:
+        """Restore what another number of ranks saved, so that each value still counts once."""
+        self.load_state_dict(reshard(states))
+
     def __str__(self) -> str:
         try:
             return self.fmt.format(
@@ -192,6 +203,13 @@ class SmoothedValue:
         self._pooled_total = total + sum(sums["since"][0] for sums in ranks)
         self._pooled_count = count + sum(sums["since"][1] for sums in ranks)
         self._total, self._count = 0.0, 0
+
+
+def reshard(states: Sequence[dict[str, Any] | None]) -> dict[str, Any]:
+    """Return this rank's state, given each saved rank's, or None where it had no such meter."""
+    own = list(filter(None, states[get_rank() :: get_world_size()]))
+    since = [sum(state["since"][index] for state in own) for index in range(2)]
+    return {**(own or list(filter(None, states)))[0], "since": since}
 
 
 def _widen_count(n: FloatOrTensor) -> FloatOrTensor:

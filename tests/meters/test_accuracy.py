@@ -24,9 +24,9 @@ def test_a_perfect_score_is_exactly_100(device):
     ("arguments", "error", "message"),
     [
         ((SCORES, TARGET[:1]), ValueError, r"target .*\(1,\)"),
-        ((SCORES, torch.zeros(4, 3)), ValueError, r"target .*\(4, 3\)"),
+        ((SCORES, torch.zeros(4, 2)), ValueError, r"target .*\(4, 2\)"),
         ((SCORES[0], TARGET), ValueError, r"output .*\(3,\)"),
-        ((SCORES[:0], TARGET[:0]), ValueError, r"output .*\(0, 3\)"),
+        ((SCORES[:, :0], TARGET), ValueError, r"output .*\(4, 0\)"),
         ((SCORES, TARGET, (0,)), ValueError, "topk .*0"),
         ((SCORES, TARGET, 5), TypeError, "topk .*5"),
     ],
@@ -62,3 +62,13 @@ def test_tokens(shape):
     torch.testing.assert_close(accuracy(scores, target, (1, 2)), expected)
     with pytest.raises(ValueError, match=r"target must have shape \(2, 2\)"):
         accuracy(scores, target.flatten())
+
+
+def test_mixup_targets_count_as_their_likeliest_class():
+    mixed = 0.7 * torch.eye(3)[TARGET] + 0.3 * torch.eye(3)[TARGET.flip(0)]
+    assert accuracy(SCORES, mixed, (1, 2)) == accuracy(SCORES, TARGET, (1, 2)) == [50, 75]
+
+
+@pytest.mark.parametrize("scores", [SCORES[:0], torch.empty(0)])
+def test_an_empty_batch_scores_0(scores):
+    torch.testing.assert_close(accuracy(scores, TARGET[:0], (1, 5)), [torch.zeros(1)] * 2)

@@ -91,3 +91,12 @@ def test_a_bad_value_changes_nothing():
     with pytest.raises(TypeError, match=r"n .*None"):
         meter.update(3.0, None)
     assert attributes(meter) == (2, 2, 2, 1)
+
+
+@pytest.mark.parametrize("tenth", [torch.tensor(0.1), np.float32(0.1)])
+def test_a_float32_mean_does_not_drift(tenth):
+    meter = AverageMeter()
+    meter.update(tenth, n=499_000)  # From here on, a float32 sum would round each term by 2%.
+    for _ in range(1000):
+        meter.update(tenth)
+    assert float(meter.avg) == pytest.approx(0.1, rel=1e-7)

@@ -23,6 +23,10 @@ def test_mixed_keys():
         (r"C:\data", r"C:\data"),
         ("a\nb\r\nc\rd", "a<br>b<br>c<br>d"),
         ("<b>&amp;", "&lt;b&gt;&amp;amp;"),
+        ("![a](b) [c][d] [1, 2]", r"![a\](b) [c\][d] [1, 2]"),
+        ("http://a www.b c@d", "http&#58;//a www&#46;b c&#64;d"),
+        ("*a* `b` _c_ top_1", r"\*a\* \`b\` \_c\_ top_1"),
+        ("\x1b[2J", r"\x1b[2J"),
     ],
 )
 def test_cells_stay_text(text, cell):

@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 
 import numpy as np
 import pytest
@@ -14,6 +13,8 @@ from tests.meters.devices import Remote, remote
 from tests.ranks import run_ranks
 
 ODD_NAME = 'a"\n\x1b[2J\u2028\u202e{é}'
+
+pytestmark = pytest.mark.filterwarnings("error::pyutils.PyutilsWarning")
 
 
 @pytest.fixture
@@ -106,7 +107,6 @@ def train(path, until):
                 checkpointer.save(step)
 
 
-@pytest.mark.filterwarnings("ignore:The run starts over", "error:The lines of")
 @pytest.mark.parametrize("stops", [[1], [2, 2], [3], [5, 4, 8]])
 def test_a_resumed_log_equals_an_unbroken_one(tmp_path, path, stops):
     train(tmp_path / "whole.jsonl", 9)
@@ -122,24 +122,31 @@ def test_restoring_changes_no_file_and_no_line_is_ever_lost(path):
     log = JsonLog(path)
     log(1, {})
     state = log.state_dict()
-    log(2, {})
-    log = JsonLog(path)
+    log(2, {"loss": 5})
+    log(3, {"loss": 5})
     log.load_state_dict(state)
-    assert (log.state_dict(), steps(path), names(path.parent)) == (state, [1, 2], [path.name])
-    with pytest.warns(UserWarning, match="after the restored state move to"):
-        log(1, {})
-    assert (steps(path), steps(path.with_name("log.jsonl.abandoned"))) == ([1, 1], [2])
+    assert (steps(path), names(path.parent)) == ([1, 2, 3], [path.name])
+    log(2, {"loss": 4})
+    assert (steps(path), steps(path.with_name("log.jsonl.abandoned"))) == ([1, 2], [2, 3])
 
 
-def test_another_log_than_the_saved_one_is_not_cut(path):
-    log = JsonLog(path)
-    log(1, {})
-    state = log.state_dict()
-    path.write_text('{"step": 7}\n{"step": 8}\n')
-    log.load_state_dict(state)
-    with pytest.warns(UserWarning, match="not the log that was saved"):
-        log(2, {})
-    assert steps(path) == [7, 8, 2]
+def test_saving_before_writing_loses_no_line_and_nor_does_a_test_score(path):
+    for until in (2, 4, 6):
+        log = JsonLog(path)
+        with Checkpointer(path.parent / "checkpoints", {"log": log}) as checkpointer:
+            for step in range((checkpointer.restore() or 0) + 1, until + 1):
+                checkpointer.save(step, metric=abs(step - 2))
+                log(step, {"loss": 0.5})
+    log(checkpointer.restore("best"), {"test": 0.5})
+    assert steps(path) == [1, 2, 3, 4, 5, 6, 2]
+
+
+def test_where_steps_recur_no_line_is_abandoned(path):
+    for epochs in (2, 1):
+        log = JsonLog(path)
+        for step in [0, 1] * epochs:
+            log(step, {})
+    assert steps(path) == [0, 1] * 3
 
 
 @pytest.mark.parametrize("old", [b'{"step": 1}', b'\xef\xbb\xbf{"step": 1}\r\n', b'\n{"step":1}\n'])
@@ -180,6 +187,14 @@ def test_names_stay_text_on_the_terminal():
     assert str(logger) == r'a"\n\x1b[2J\u2028\u202e{é}: 1.000000 (1.000000)'
 
 
+@pytest.mark.parametrize("progress_bar", [False, True])
+def test_a_header_stays_text(progress_bar, capsys):
+    pytest.importorskip("tqdm")
+    list(MetricLogger().log_every([1], 1, "a\x1b[2J", progress_bar=progress_bar))
+    printed = "".join(capsys.readouterr())
+    assert r"a\x1b[2J" in printed and "\x1b" not in printed
+
+
 @pytest.mark.parametrize(("make", "count"), [(list, "7/7"), (iter, "7it")])
 def test_the_bar_shows_the_meters_and_reads_them_rarely(make, count, capsys):
     pytest.importorskip("tqdm")
@@ -193,9 +208,3 @@ def test_the_bar_shows_the_meters_and_reads_them_rarely(make, count, capsys):
     last = printed.err.strip().rpartition("\r")[2]
     assert last.startswith("{Epoch}") and count in last and r"lo\x1bss: 3.000000" in last
     assert printed.out == "" and "unused" not in printed.err
-
-
-def test_the_bar_names_its_package(monkeypatch):
-    monkeypatch.setitem(sys.modules, "tqdm.auto", None)
-    with pytest.raises(ModuleNotFoundError, match="pip install tqdm"):
-        next(MetricLogger().log_every([1], 1, progress_bar=True))

@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
-from pyutils import AverageMeter, MetricLogger, SmoothedValue, dist
+from pyutils import AverageMeter, Checkpointer, MetricLogger, SmoothedValue, dist
 from tests.ranks import rank_outcomes, run_ranks
 
 
@@ -51,7 +51,7 @@ def sync_unequal_loggers():
 def count_exchanges(meters):
     logger = MetricLogger()
     logger.update(**{f"m{index}": 1.0 for index in range(meters)})
-    with mock.patch("torch.distributed.all_gather_object", wraps=dist.all_gather_object) as spy:
+    with mock.patch("torch.distributed.all_gather", wraps=dist.all_gather) as spy:
         logger.synchronize_between_processes()
     return spy.call_count, logger.m0.count
 
@@ -83,7 +83,7 @@ def test_meters_are_matched_by_name_and_united():
 
 
 def test_one_exchange_serves_any_number_of_meters():
-    assert run_ranks(count_exchanges, 50) == [(1, 2)] * 2
+    assert run_ranks(count_exchanges, 200) == [(2, 2)] * 2  # The start, then the rest.
 
 
 def test_other_classes_sync_themselves_in_one_order():
@@ -103,3 +103,26 @@ def test_without_a_group_nothing_changes():
     logger.synchronize_between_processes()
     logger.loss.synchronize_between_processes()
     assert (logger.loss.total, logger.loss.count) == (2, 1)
+
+
+def save_or_restore_meters(directory):
+    logger, meter = MetricLogger(), SmoothedValue()
+    checkpointer = Checkpointer(directory, {"logger": logger, "meter": meter})
+    if checkpointer.restore() is None:
+        logger.update(pooled=1.0)
+        logger.synchronize_between_processes()
+        meter.update(dist.get_rank(), n=10)
+        logger.meters[f"on {dist.get_rank()}"].update(1.0)
+        checkpointer.save(1)
+    meter.synchronize_between_processes()
+    logger.synchronize_between_processes()
+    return meter.count, meter.global_avg, {name: m.count for name, m in logger.meters.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pyutils.PyutilsWarning")
+def test_each_value_counts_once_on_another_number_of_ranks(tmp_path):
+    expected = (20, 0.5, {"pooled": 2, "on 0": 1, "on 1": 1})
+    for ranks in (2, 3):
+        assert run_ranks(save_or_restore_meters, tmp_path, world_size=ranks) == [expected] * ranks
+    assert save_or_restore_meters(tmp_path) == expected
