@@ -17,6 +17,8 @@ T = TypeVar("T")
 Group: TypeAlias = "torch.distributed.ProcessGroup | None"
 
 _UNNAMED = "another pyutils call"
+# Most messages fit in one all-gather of this size, with their length in the first 8 bytes.
+_FIRST_BYTES = 2048
 
 
 class _Message(NamedTuple):
@@ -99,11 +101,10 @@ def exchange_device(values: Iterable[Any]) -> torch.device | None:
 def _exchange(
     own: _Message, error: Exception | None, group: Group, device: torch.device | None
 ) -> list:
-    received: list = [None] * get_world_size(group)
     # The collective writes to its buffers from another thread, which inference tensors forbid.
     with torch.inference_mode(False), _on_device(group, device):
-        torch.distributed.all_gather_object(received, tuple(own), group)
-    messages = [_Message(*fields) for fields in received]
+        received = _all_gather_bytes(pickle.dumps(tuple(own)), group)
+    messages = [_Message(*pickle.loads(fields)) for fields in received]
     for rank, message in enumerate(messages):
         if message.call != messages[0].call:
             raise RuntimeError(
@@ -116,6 +117,25 @@ def _exchange(
         if message.failed:
             raise pickle.loads(message.payload) from RuntimeError(f"rank {rank} failed")
     return [pickle.loads(message.payload) for message in messages]
+
+
+def _all_gather_bytes(data: bytes, group: Group) -> list[bytes]:
+    """Unlike ``all_gather_object``, this needs a second collective only for a long message."""
+    config = torch.distributed.get_backend_config(group)  # Such as "cpu:gloo,cuda:nccl".
+    device = "cpu" if "cpu:" in config else config.partition(":")[0]
+
+    def gather(part: bytes, size: int) -> list[bytes]:
+        own = torch.frombuffer(bytearray(part.ljust(size, b"\0")), dtype=torch.uint8).to(device)
+        rows = own.new_empty(get_world_size(group), size)
+        torch.distributed.all_gather(list(rows.unbind()), own, group)
+        return [row.tobytes() for row in rows.cpu().numpy()]
+
+    data = len(data).to_bytes(8, "little") + data
+    parts = gather(data[:_FIRST_BYTES], _FIRST_BYTES)
+    ends = [8 + int.from_bytes(part[:8], "little") for part in parts]
+    if (more := max(ends) - _FIRST_BYTES) > 0:
+        parts = list(map(bytes.__add__, parts, gather(data[_FIRST_BYTES:], more)))
+    return [part[8:end] for part, end in zip(parts, ends, strict=True)]
 
 
 def _on_device(group: Group, device: torch.device | None) -> contextlib.AbstractContextManager:

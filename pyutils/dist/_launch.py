@@ -1,11 +1,14 @@
-"""Starting a process group under torchrun, mpirun or srun, or alone."""
+"""Starting a process group under torchrun, mpirun, srun or ``mp.spawn``, or alone."""
 
 import builtins
 import contextlib
 import functools
+import multiprocessing
 import os
 import re
 import socket
+import sys
+import time
 from typing import Any
 
 import torch
@@ -13,23 +16,48 @@ import torch.distributed
 
 from pyutils._core.ranks import get_rank, get_world_size, is_enabled
 
-_LOOPBACK = "127.0.0.1"
+_LOOPBACK = {"linux": "lo", "darwin": "lo0"}.get(sys.platform, "")
+# A rank, the world size, and the local rank if it is known.
+_Place = tuple[int, int, int | None]
 
 
 def find_free_port() -> int:
-    """Return a TCP port that is free now. Another process may take it before you do."""
+    """Find a TCP port for ranks to meet at.
+
+    Returns:
+        A port that is free now. Another process may take it before you do.
+
+    Example:
+        >>> pyutils.find_free_port() > 0
+        True
+    """
     with socket.socket() as probe:
         probe.bind(("", 0))
         return probe.getsockname()[1]
 
 
 def is_dist_avail_and_initialized() -> bool:
-    """Return whether a process group is running."""
+    """Ask torch about its default process group.
+
+    Returns:
+        Whether one is running.
+
+    Example:
+        >>> pyutils.is_dist_avail_and_initialized()
+        False
+    """
     return is_enabled()
 
 
 def setup_for_distributed(is_master: bool) -> None:
-    """Make ``print`` silent unless ``is_master``, or unless it is given ``force=True``."""
+    """Silence ``print`` on all ranks but one, unless it is given ``force=True``.
+
+    Args:
+        is_master: Whether this rank prints.
+
+    Example:
+        >>> pyutils.setup_for_distributed(pyutils.is_main_process())
+    """
     original = getattr(builtins.print, "_pyutils_original", builtins.print)
 
     # numba and pickle look `print` up by its module and name, which `wraps` preserves.
@@ -45,16 +73,23 @@ def setup_for_distributed(is_master: bool) -> None:
 def init_distributed_mode(
     dist_backend: Any = "nccl", dist_url: str = "env://", *, quiet_ranks: bool = True
 ) -> tuple[int, int, int]:
-    """Start the process group, select this rank's GPU and return ``(gpu, rank, world_size)``.
-
-    A process that no launcher started gets a group of one. A running group is left as it is.
+    """Start the process group, unless one is running, and select this rank's GPU.
 
     Args:
         dist_backend: A backend's name, where ``"nccl"`` means gloo if there is no GPU. Or a config
             object, which is given the attributes ``gpu``, ``rank``, ``world_size`` and
             ``distributed``. The last is True under a launcher, and else False unless it was set.
+            With no launcher, as after ``mp.spawn``, its own ``rank`` and ``world_size`` count.
         dist_url: Where the ranks meet, as in ``init_process_group``.
         quiet_ranks: Make ``print`` silent on ranks other than 0, unless given ``force=True``.
+
+    Returns:
+        ``(gpu, rank, world_size)``. A process that runs alone gets a group of one.
+
+    Example:
+        >>> pyutils.init_distributed_mode(quiet_ranks=False)
+        (0, 0, 1)
+        >>> pyutils.dist.destroy_process_group()
     """
     config = None
     if not isinstance(dist_backend, str):
@@ -64,6 +99,9 @@ def init_distributed_mode(
         dist_backend = getattr(config, "dist_backend", None) or "nccl"
 
     place = _read_environment()
+    config_url = getattr(config, "dist_url", None) or "env://"
+    if not is_enabled() and (own := _read_config(config, place, {dist_url, config_url})):
+        place, dist_url = own, config_url if dist_url == "env://" else dist_url
     rank, world_size, gpu = place or (0, 1, _variable("LOCAL_RANK"))
     if is_enabled():
         rank, world_size = get_rank(), get_world_size()
@@ -77,9 +115,8 @@ def init_distributed_mode(
 
     if not is_enabled():
         if dist_url == "env://" and world_size > 1 and "MASTER_ADDR" not in os.environ:
-            dist_url = getattr(config, "dist_url", None) or dist_url
-        _start_group(dist_backend, dist_url, rank, world_size)
-        torch.distributed.barrier(device_ids=[gpu] if dist_backend.lower() == "nccl" else None)
+            dist_url = config_url
+        _start_group(dist_backend, dist_url, rank, world_size, gpu)
     if quiet_ranks:
         setup_for_distributed(rank == 0)
     if config is not None:
@@ -94,8 +131,32 @@ def init_distributed_mode(
     return gpu, rank, world_size
 
 
-def _read_environment() -> tuple[int, int, int | None] | None:
-    """Return the launcher's rank, world size and perhaps local rank, or None with no launcher."""
+def _read_config(config: Any, launched: _Place | None, urls: set[str]) -> _Place | None:
+    """Return the place that a script which starts its own ranks has put in its config."""
+
+    def number(name: str) -> int | None:  # Scripts use -1 and None for "not set".
+        value = getattr(config, name, None)
+        return value if isinstance(value, int) and value >= 0 else None
+
+    rank, world_size = number("rank"), number("world_size") or 1
+    is_spawned = multiprocessing.parent_process() is not None
+    # Spawned ranks inherit the variables of the one task that srun started on their node.
+    if world_size <= (launched[1] if launched else 1) or (launched and not is_spawned):
+        return None
+    has_address = urls != {"env://"} or "MASTER_ADDR" in os.environ
+    if not is_spawned and (rank is None or (rank == 0 and not has_address)):
+        return None  # These are only the defaults of the script's options.
+    if rank is None or rank >= world_size:
+        raise ValueError(
+            f"the config gives rank {rank} and world size {world_size}; "
+            "set its rank in each process that you start"
+        )
+    # One GPU for all is again a default, so a local rank of 0 says nothing.
+    return rank, world_size, number("gpu") or number("local_rank") or None
+
+
+def _read_environment() -> _Place | None:
+    """Return the place that a launcher gave this process, or None if there was no launcher."""
     if "OMPI_COMM_WORLD_RANK" in os.environ and None in map(_variable, ("RANK", "WORLD_SIZE")):
         # Libraries such as DeepSpeed look for torchrun's names.
         for name, suffix in ("RANK", "RANK"), ("WORLD_SIZE", "SIZE"), ("LOCAL_RANK", "LOCAL_RANK"):
@@ -143,18 +204,51 @@ def _under_srun() -> bool:
     return "SLURM_PROCID" in os.environ and not (in_script or in_shell)
 
 
-def _start_group(backend: str, url: str, rank: int, world_size: int) -> None:
+def _start_group(backend: str, url: str, rank: int, world_size: int, gpu: int) -> None:
+    store: Any = None
+    interfaces: set[str] = set()
     if url == "env://" and world_size == 1:
-        # With port 0 the system chooses, so runs that start together cannot collide.
-        store = torch.distributed.TCPStore(_LOOPBACK, 0, world_size=1, is_master=True)
-        os.environ.setdefault("MASTER_ADDR", _LOOPBACK)
-        os.environ.setdefault("MASTER_PORT", str(store.port))
-        torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
-        return
-    if url == "env://" and _under_srun():
+        store = torch.distributed.HashStore()
+        # gloo and NCCL listen for peers even when there are none. Keep that off the network.
+        if _LOOPBACK:
+            interfaces = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"} - os.environ.keys()
+    elif url == "env://" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        timeout = torch.distributed.default_pg_timeout
+        store, _, _ = next(torch.distributed.rendezvous(url, rank, world_size, timeout=timeout))
+        store = torch.distributed.PrefixStore(_name_attempt(store, rank, world_size), store)
+    elif url == "env://" and _under_srun():
         for name, value in _slurm_meeting_point().items():
             os.environ.setdefault(name, value)
-    torch.distributed.init_process_group(backend, url, rank=rank, world_size=world_size)
+    os.environ.update(dict.fromkeys(interfaces, _LOOPBACK))
+    try:
+        meeting = {"init_method": url} if store is None else {"store": store}
+        torch.distributed.init_process_group(backend, rank=rank, world_size=world_size, **meeting)
+        torch.distributed.barrier(device_ids=[gpu] if backend.lower() == "nccl" else None)
+    finally:
+        for variable in interfaces:
+            os.environ.pop(variable, None)
+
+
+def _name_attempt(store: Any, rank: int, world_size: int) -> str:
+    """Agree on a new prefix, since torchrun's store still has the addresses of dead ranks.
+
+    ``TORCHELASTIC_RESTART_COUNT`` would not do: each node counts only its own failures.
+    """
+    if rank:
+        name = store.get(f"pyutils/answer/{store.add('pyutils/asked', 1)}").decode()
+        store.add(name, 1)
+        return name
+    name, answered = f"pyutils/attempt/{store.add('pyutils/attempts', 1)}", 0
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while (joined := 1 + store.add(name, 0)) < world_size:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"only {joined} of {world_size} ranks came within {store.timeout}")
+        asked = store.add("pyutils/asked", 0)
+        for ticket in range(answered + 1, asked + 1):
+            store.set(f"pyutils/answer/{ticket}", name)
+        answered = asked
+        time.sleep(0.01)
+    return name
 
 
 def _slurm_meeting_point() -> dict[str, str]:

@@ -22,11 +22,11 @@ from pyutils._core.ranks import (
     get_world_size,
     is_enabled,
 )
-from pyutils._core.sharding import is_dtensor, full_tensor
+from pyutils._core.sharding import full_tensor, is_dtensor
 from pyutils._core.types import FloatOrTensor
 
 
-class _Share(NamedTuple):
+class _RankValue(NamedTuple):
     """One rank's value. Arrays unpickle many times faster than tensors."""
 
     array: np.ndarray
@@ -35,7 +35,19 @@ class _Share(NamedTuple):
 
 
 def all_reduce_mean(x: FloatOrTensor, *, group: Group = None) -> FloatOrTensor:
-    """Return the mean of ``x`` over ranks as a Python float. One process gets ``x`` itself."""
+    """Average a number over ranks.
+
+    Args:
+        x: A number, or a tensor with one element.
+        group: The ranks that take part.
+
+    Returns:
+        The mean as a Python float. One process gets ``x`` itself.
+
+    Example:
+        >>> pyutils.all_reduce_mean(0.5)
+        0.5
+    """
     if get_world_size(group) == 1:
         return x
     x = full_tensor(x)
@@ -48,22 +60,32 @@ def all_reduce_mean(x: FloatOrTensor, *, group: Group = None) -> FloatOrTensor:
 def reduce_dict(
     input_dict: Mapping[Any, Any], average: bool = True, *, group: Group = None
 ) -> Mapping[Any, Any]:
-    """Average or sum each value over ranks, into a dict of tensors with sorted keys.
+    """Average or sum each value over ranks. Unequal keys or shapes raise on every rank.
 
-    One process gets ``input_dict`` itself. Unequal keys or shapes raise on every rank.
+    Args:
+        input_dict: Numbers, tensors or arrays.
+        average: False gives the sums.
+        group: The ranks that take part.
+
+    Returns:
+        Detached tensors under sorted keys. One process gets ``input_dict`` itself.
+
+    Example:
+        >>> pyutils.reduce_dict({"loss": torch.tensor(2.0)})
+        {'loss': tensor(2.)}
     """
     world_size = get_world_size(group)
     if world_size == 1:
         return input_dict
-    shares = _gather_shares(
-        "reduce_dict", input_dict, functools.partial(_pack, "input_dict"), group
-    )
+    if (scalars := _reduce_scalars(input_dict, average, group)) is not None:
+        return scalars
+    parts = _gather_by_key("reduce_dict", input_dict, functools.partial(_pack, "input_dict"), group)
     reduced = {}
-    for key in sorted_keys(shares):
-        if missing := [rank for rank in range(world_size) if rank not in shares[key]]:
+    for key in sorted_keys(parts):
+        if missing := [rank for rank in range(world_size) if rank not in parts[key]]:
             raise ValueError(f"input_dict has no key {key!r} on rank(s) {missing}")
-        result = _reduce(key, shares[key], average)
-        reduced[key] = _as_tensor(result, shares[key], input_dict[key])
+        result = _reduce(key, parts[key], average)
+        reduced[key] = _as_tensor(result, parts[key], input_dict[key])
     return reduced
 
 
@@ -74,14 +96,25 @@ def dist_all_gather_dict_avg(
     *,
     group: Group = None,
 ) -> dict[Any, Any]:
-    """Average each key over the ranks that have it. Tensors stay tensors, and numbers numbers.
+    """Average each key over the ranks that have it.
 
-    ``world_size`` and ``rank`` come from the process group, and must agree with it if given.
+    Args:
+        dict_obj: Numbers, tensors or arrays.
+        world_size: If given, it must be the group's.
+        rank: Likewise.
+        group: The ranks that take part.
+
+    Returns:
+        The means. Tensors stay tensors, and numbers numbers.
+
+    Example:
+        >>> pyutils.dist_all_gather_dict_avg({"loss": 0.5})
+        {'loss': 0.5}
     """
     if not is_enabled():
         return dict(dict_obj)
 
-    def pack(values: Mapping[Any, Any]) -> dict[Any, _Share]:
+    def pack(values: Mapping[Any, Any]) -> dict[Any, _RankValue]:
         if world_size not in (None, get_world_size(group)) or rank not in (None, get_rank(group)):
             raise ValueError(
                 f"got rank={rank} and world_size={world_size} "
@@ -90,19 +123,29 @@ def dist_all_gather_dict_avg(
         return _pack("dict_obj", values)
 
     averages: dict[Any, Any] = {}
-    for key, shares in _gather_shares("dist_all_gather_dict_avg", dict_obj, pack, group).items():
-        mean = _reduce(key, shares, average=True)
-        if any(share.dtype is not None for share in shares.values()):
-            averages[key] = _as_tensor(mean, shares, dict_obj.get(key))
+    for key, parts in _gather_by_key("dist_all_gather_dict_avg", dict_obj, pack, group).items():
+        mean = _reduce(key, parts, average=True)
+        if any(part.dtype is not None for part in parts.values()):
+            averages[key] = _as_tensor(mean, parts, dict_obj.get(key))
         else:
             averages[key] = mean if mean.ndim else mean.item()
     return averages
 
 
 def gather_score(x: FloatOrTensor, n: FloatOrTensor, *, group: Group = None) -> FloatOrTensor:
-    """Return the mean of ``x`` over ranks, weighted by ``n``, as a 0-d float32 tensor.
+    """Average a score over ranks, weighted by their samples.
 
-    With no process group, return ``x`` itself. If every ``n`` is 0 the mean is NaN.
+    Args:
+        x: This rank's mean score.
+        n: Its number of samples. With 0, ``x`` does not count.
+        group: The ranks that take part.
+
+    Returns:
+        A 0-d float32 tensor, which is NaN if every ``n`` is 0. With no group, ``x`` itself.
+
+    Example:
+        >>> pyutils.gather_score(0.75, n=100)
+        0.75
     """
     if not is_enabled():
         return x
@@ -124,6 +167,35 @@ def gather_score(x: FloatOrTensor, n: FloatOrTensor, *, group: Group = None) -> 
     return torch.tensor(total / count if count else math.nan, dtype=torch.float32, device=device)
 
 
+def _reduce_scalars(values: Any, average: bool, group: Group) -> dict[Any, torch.Tensor] | None:
+    """Reduce a step's losses as one vector. Every rank gets None if any holds something else."""
+    keys = sorted_keys(values) if isinstance(values, Mapping) else []
+    tensors = [values[key] for key in keys]
+
+    def flatten() -> tuple[Any, list[float]] | None:
+        if set(map(type, tensors)) != {torch.Tensor}:
+            return None
+        dtypes, shapes = {t.dtype for t in tensors}, [t.shape for t in tensors]
+        if len(dtypes) > 1 or not tensors[0].is_floating_point() or {*shapes} - {(), (1,)}:
+            return None
+        if len({t.device for t in tensors}) > 1:
+            return None
+        layout = keys, list(map(len, shapes)), tensors[0].dtype
+        if tensors[0].is_cpu:
+            return layout, [t.item() for t in tensors]
+        return layout, torch.hstack(tensors).tolist()  # This waits for the device only once.
+
+    ranks: list = gather_results(
+        flatten, group, call="reduce_dict", device=exchange_device(tensors)
+    )
+    if any(rank is None or rank[0] != ranks[0][0] for rank in ranks):
+        return None
+    divisor = len(ranks) if average else 1
+    results = [sum(column) / divisor for column in zip(*(rank[1] for rank in ranks), strict=True)]
+    parts = zip(keys, ranks[0][0][1], tensors[0].new_tensor(results).unbind(), strict=True)
+    return {key: result[None] if ndim else result for key, ndim, result in parts}
+
+
 def _as_array(name: str, value: Any) -> np.ndarray:
     array = as_numpy(value)
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "biufc":
@@ -138,53 +210,53 @@ def _as_float(name: str, value: Any) -> float:
     return float(array.item())
 
 
-def _pack(name: str, values: Mapping[Any, Any]) -> dict[Any, _Share]:
+def _pack(name: str, values: Mapping[Any, Any]) -> dict[Any, _RankValue]:
     if not isinstance(values, Mapping):
         raise TypeError(f"{name} must be a mapping, got {type(values).__name__}")
-    shares = {}
+    parts = {}
     for key, value in values.items():
         array = _as_array(f"{name}[{key!r}]", value)
         if isinstance(value, torch.Tensor):
-            shares[key] = _Share(array, value.dtype, value.device.type)
+            parts[key] = _RankValue(array, value.dtype, value.device.type)
         else:
-            shares[key] = _Share(array, None, None)
-    return shares
+            parts[key] = _RankValue(array, None, None)
+    return parts
 
 
-def _gather_shares(
-    call: str, values: Any, pack: Callable[[Any], dict[Any, _Share]], group: Group
-) -> dict[Any, dict[int, _Share]]:
-    """Return, for each key on any rank, the shares by rank."""
+def _gather_by_key(
+    call: str, values: Any, pack: Callable[[Any], dict[Any, _RankValue]], group: Group
+) -> dict[Any, dict[int, _RankValue]]:
+    """Return, for each key on any rank, the parts by rank."""
     device = None
     if isinstance(values, Mapping):  # Or else `pack` raises, on every rank.
         device = exchange_device(values.values())
         # Joining shards is a collective, so all ranks must go in one order.
         if sharded := [key for key, value in values.items() if is_dtensor(value)]:
             values = {**values, **{key: full_tensor(values[key]) for key in sorted_keys(sharded)}}
-    by_key: dict[Any, dict[int, _Share]] = {}
-    for rank, shares in enumerate(
+    by_key: dict[Any, dict[int, _RankValue]] = {}
+    for rank, parts in enumerate(
         gather_results(lambda: pack(values), group, call=call, device=device)
     ):
-        for key, share in shares.items():
-            by_key.setdefault(key, {})[rank] = share
+        for key, part in parts.items():
+            by_key.setdefault(key, {})[rank] = part
     return by_key
 
 
-def _reduce(key: Any, shares: dict[int, _Share], average: bool) -> np.ndarray:
-    shapes = {rank: share.array.shape for rank, share in shares.items()}
+def _reduce(key: Any, parts: dict[int, _RankValue], average: bool) -> np.ndarray:
+    shapes = {rank: part.array.shape for rank, part in parts.items()}
     if len(set(shapes.values())) > 1:
         raise ValueError(f"the shape of {key!r} differs by rank: {shapes}")
-    stacked = np.stack([share.array for share in shares.values()])
+    stacked = np.stack([part.array for part in parts.values()])
     wide = np.int64 if stacked.dtype.kind in "biu" else np.promote_types(stacked.dtype, np.float64)
     with np.errstate(all="ignore"):  # Infinities give NaN without a warning, as in torch.
         total = stacked.sum(axis=0, dtype=wide)
-        return np.asarray(total / len(shares) if average else total)
+        return np.asarray(total / len(parts) if average else total)
 
 
-def _as_tensor(result: np.ndarray, shares: dict[int, _Share], own: Any) -> torch.Tensor:
+def _as_tensor(result: np.ndarray, parts: dict[int, _RankValue], own: Any) -> torch.Tensor:
     """Give a result the dtype of the ranks' tensors, and the device of this rank's."""
     wide = torch.from_numpy(result)
-    dtypes = [share.dtype for share in shares.values() if share.dtype is not None]
+    dtypes = [part.dtype for part in parts.values() if part.dtype is not None]
     if not dtypes:
         return wide
     dtype = functools.reduce(torch.promote_types, dtypes)
@@ -194,4 +266,4 @@ def _as_tensor(result: np.ndarray, shares: dict[int, _Share], own: Any) -> torch
         dtype = torch.int64  # The sum outgrew its type.
     if isinstance(own, torch.Tensor):
         return wide.to(dtype).to(own.device)
-    return wide.to(dtype).to(next(s.device_type for s in shares.values() if s.device_type))
+    return wide.to(dtype).to(next(s.device_type for s in parts.values() if s.device_type))

@@ -141,7 +141,7 @@ def devices_of_exchanges(current):
 
 
 def test_an_exchange_goes_to_the_gpu_of_its_tensors():
-    assert run_ranks(devices_of_exchanges, 0) == [[torch.device("cuda", 1)] * 3] * 2
+    assert run_ranks(devices_of_exchanges, 0) == [[torch.device("cuda", 1)] * 4] * 2
     assert run_ranks(devices_of_exchanges, 1) == [[]] * 2
 
 

@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -23,6 +24,25 @@ from pyutils import *
 gpu, rank, world_size = init_distributed_mode("gloo")
 print("only once")
 print(f"rank {rank} of {world_size}: {gather_score(rank, 1)}\\n", end="", force=True)
+dist.destroy_process_group()
+"""
+
+RESTARTING_SCRIPT = """
+import os, signal
+from pyutils import *
+
+_, rank, _ = init_distributed_mode("gloo")
+state = {"total": 0}
+with Checkpointer("run", {"state": state}, background=True) as checkpointer:
+    start = checkpointer.restore() or 0
+    print("from step", start, flush=True)
+    for step in range(start + 1, 5):
+        checkpointer.wait()
+        if (start, step, rank) == (0, 3, 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+        state["total"] += all_reduce_mean(4 * rank)
+        checkpointer.save(step)
+print("total", state["total"])
 dist.destroy_process_group()
 """
 
@@ -73,9 +93,9 @@ def test_other_names_are_torchs():
         _ = dist.all_reduse
 
 
-def test_torchrun(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+def torchrun(tmp_path, script, *options):
+    (tmp_path / "train.py").write_text(script)
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *options]
     command += ["--master-addr=127.0.0.1", f"--master-port={find_free_port()}", "train.py"]
     variables = {
         "GLOO_SOCKET_IFNAME": LOOPBACK,
@@ -90,9 +110,67 @@ def test_torchrun(tmp_path):
         timeout=120,
     )
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("only once") == 1
-    assert "rank 0 of 2: 0.5" in result.stdout
-    assert "rank 1 of 2: 0.5" in result.stdout
+    return result.stdout
+
+
+@pytest.mark.slow
+def test_torchrun(tmp_path):
+    printed = torchrun(tmp_path, SCRIPT)
+    assert printed.count("only once") == 1
+    assert "rank 0 of 2: 0.5" in printed and "rank 1 of 2: 0.5" in printed
+
+
+@pytest.mark.slow
+def test_torchrun_resumes_after_a_rank_is_killed(tmp_path):
+    printed = torchrun(tmp_path, RESTARTING_SCRIPT, "--max-restarts=1", "--monitor-interval=0.1")
+    assert printed.splitlines() == ["from step 0", "from step 2", "total 8.0"]
+
+
+def join_torchruns_store(port):
+    rank = os.environ["RANK"]
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    # The agent of a node whose own ranks did not fail has counted no restart.
+    os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT=rank)
+    time.sleep(0.2 * int(rank))
+    init_distributed_mode("gloo")
+    return pyutils.all_reduce_mean(int(rank), group=dist.new_group())
+
+
+@pytest.mark.slow
+def test_ranks_meet_again_whatever_their_number_and_their_count_of_restarts():
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    for ranks in (2, 3, 2):
+        means = run_ranks(join_torchruns_store, store.port, world_size=ranks, start_group=False)
+        assert means == [(ranks - 1) / 2] * ranks
+
+
+def spawned_rank(variables, url, has_rank=True):
+    rank = int(os.environ["RANK"]) if has_rank else -1
+    return launch(variables, argparse.Namespace(rank=rank, world_size=2, dist_url=url))[0]
+
+
+@pytest.mark.parametrize("variables", [{}, {"SLURM_PROCID": "0", "SLURM_NTASKS": "1"}])
+def test_ranks_that_the_script_spawned_form_one_group(variables, tmp_path):
+    url = (tmp_path / "store").as_uri()
+    assert run_ranks(spawned_rank, variables, url, start_group=False) == [(0, 0, 2), (1, 1, 2)]
+    with pytest.raises(ValueError, match="set its rank in each process"):
+        run_ranks(spawned_rank, variables, url, False, world_size=1, start_group=False)
+
+
+def listening_addresses():
+    del os.environ["GLOO_SOCKET_IFNAME"]
+    launch({})
+    assert not {"GLOO_SOCKET_IFNAME", "MASTER_PORT"} & os.environ.keys()
+    own = {os.path.realpath(link).rpartition("[")[2] for link in Path("/proc/self/fd").iterdir()}
+    tables = "".join(path.read_text() for path in Path("/proc/self/net").glob("tcp*"))
+    rows = [row for row in map(str.split, tables.splitlines()) if row[3] == "0A"]
+    return [row[1].partition(":")[0] for row in rows if f"{row[9]}]" in own]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_plain_run_cannot_be_reached_from_the_network():
+    # gloo cannot be made not to listen, but only on 127.0.0.1.
+    assert run_ranks(listening_addresses, world_size=1, start_group=False) == [["0100007F"]]
 
 
 @pytest.mark.parametrize(

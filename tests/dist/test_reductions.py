@@ -52,6 +52,17 @@ def test_reduce_dict_averages_every_kind_of_value():
         assert not result["vector"].requires_grad
 
 
+@pytest.mark.parametrize("other", [torch.tensor(3.0), torch.tensor(3), 3])
+@pytest.mark.parametrize("average", [True, False])
+def test_reduce_dict_of_a_steps_losses(average, other):
+    first = {"loss": torch.tensor(1.0, requires_grad=True), "error": torch.tensor([math.inf])}
+    second = {"error": torch.tensor([1.0]), "loss": other}
+    expected = {"error": torch.tensor([math.inf]), "loss": torch.tensor(2.0 if average else 4.0)}
+    for result in on_ranks(reduce_dict, [first, average], [second, average]):
+        assert_same(result, expected)
+        assert not result["loss"].requires_grad
+
+
 def test_reduce_dict_sums_integers_exactly():
     first = {
         "big": torch.tensor(2**60),
@@ -103,6 +114,8 @@ def test_gather_score(arguments, expected):
     ("function", "first", "second", "kind", "message"),
     [
         (reduce_dict, [{"a": 1}], [{"a": 1, "b": 2}], ValueError, "'b' on rank(s) [0]"),
+        (reduce_dict, [{"a": torch.ones(())}], [{"b": torch.ones(())}], ValueError, "no key 'a'"),
+        (reduce_dict, [{"a": torch.ones(())}], [{"a": torch.ones(1)}], ValueError, "1: (1,)"),
         (reduce_dict, [{}], [{0: 1, "b": 2}], ValueError, "0 on rank(s) [0]"),
         (reduce_dict, [{"a": torch.ones(2)}], [{"a": torch.ones(3)}], ValueError, "1: (3,)"),
         (reduce_dict, [{"a": 1}], [{"a": "text"}], TypeError, "input_dict['a']"),
