@@ -4,3 +4,5 @@ from pyutils.datafiles._lmdb import write_lmdb
 from pyutils.datafiles._npz import IncrementalNPZ
 
 __all__ = ["IncrementalNPZ", "write_lmdb"]
+
+IncrementalNPZ.__module__ = __name__

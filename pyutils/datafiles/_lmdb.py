@@ -23,12 +23,19 @@ _Record = tuple[bytes, bytes]
 
 
 def write_lmdb(filename: StrPath, iterable: Iterable[Any], map_size: int = 2**20) -> None:
-    """Replace the database in the directory ``filename`` with the items of ``iterable``.
+    """Replace an LMDB database, atomically. This needs the ``lmdb`` package.
 
-    The keys ``b"0"``, ``b"1"``, ... hold the pickled items and ``b"num_examples"`` their pickled
-    count. ``map_size`` is only where the map starts. Any failure keeps the old contents.
+    Args:
+        filename: The database's directory.
+        iterable: Read once. The keys ``b"0"``, ``b"1"``, ... hold the pickled items, and
+            ``b"num_examples"`` their pickled count.
+        map_size: Where the map starts. It doubles as needed.
+
+    Example:
+        >>> pyutils.write_lmdb("train.lmdb", ({"id": i} for i in range(100)))
     """
-    lmdb = _import_lmdb()
+    import lmdb
+
     directory = as_path(filename, "filename")
     map_size = check_int("map_size", map_size, 0)
     items = iter(iterable)
@@ -59,16 +66,6 @@ def write_lmdb(filename: StrPath, iterable: Iterable[Any], map_size: int = 2**20
             with suppress(OSError):
                 directory.rmdir()
         raise
-
-
-def _import_lmdb() -> ModuleType:
-    try:
-        import lmdb
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            "write_lmdb needs the optional lmdb package: pip install lmdb", name="lmdb"
-        ) from error
-    return lmdb
 
 
 class _Pickler(pickle.Pickler):

@@ -6,15 +6,16 @@ import re
 import shutil
 import weakref
 import zipfile
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import IO, Any, Literal
 
 import numpy as np
 
-from pyutils._core.atomic import Replacement, errors_naming
+from pyutils._core.atomic import Replacement, errors_naming, move_file, whole_copy
 from pyutils._core.checks import check_choice
 from pyutils._core.paths import StrPath, as_path
-from pyutils._core.warnings import warn
 
 _POSITIONAL_NAME = re.compile(r"arr_([0-9]+)\.npy")
 
@@ -22,9 +23,15 @@ _POSITIONAL_NAME = re.compile(r"arr_([0-9]+)\.npy")
 class IncrementalNPZ:
     """An ``.npz`` file that arrays are added to as they are made, for ``np.load`` to read.
 
-    ``file`` is a path or a binary file object; a ``str`` gains the ``.npz`` suffix. ``mode``
-    ``"a"`` keeps the arrays already there, and ``"w"`` drops them. A path changes only on `close`,
-    and then atomically.
+    A path changes only on `close`, and then atomically. It takes one writer at a time.
+
+    Args:
+        file: A path or a binary file object. A ``str`` gains the ``.npz`` suffix.
+        mode: ``"a"`` keeps the arrays already there, and ``"w"`` drops them.
+
+    Example:
+        >>> with pyutils.IncrementalNPZ("features") as writer:
+        ...     writer.savez(cat=torch.ones(3))
     """
 
     def __init__(self, file: StrPath | IO[bytes], mode: Literal["a", "w"] = "a") -> None:
@@ -37,10 +44,7 @@ class IncrementalNPZ:
         with ExitStack() as stack:
             if isinstance(file, (str, os.PathLike)):
                 stack.enter_context(errors_naming(file))
-                stream: IO[bytes] = stack.enter_context(Replacement(file)).file
-                if mode == "a":
-                    with suppress(FileNotFoundError), open(file, "rb") as old:
-                        shutil.copyfileobj(old, stream)
+                stream = stack.enter_context(_replacing(Path(file), keep=mode == "a"))
             else:
                 stream = _checked_stream(file)
                 if mode == "w" and stream.seekable():
@@ -63,7 +67,10 @@ class IncrementalNPZ:
         return zipfile.ZipFile(*args, **{**kwargs, "allowZip64": True})
 
     def savez(self, /, *args: Any, **kwds: Any) -> None:
-        """Add arrays: keywords under their names, positionals as ``arr_0``, ``arr_1``, ..."""
+        """Add arrays: keywords under their names, positionals as ``arr_0``, ``arr_1``, ...
+
+        A name that the archive already has raises `ValueError`, and nothing is added.
+        """
         if not self._close.alive:
             raise ValueError("cannot add arrays to an IncrementalNPZ that is closed")
         arrays = dict(kwds)
@@ -75,6 +82,14 @@ class IncrementalNPZ:
                 raise ValueError(f"the keyword arr_{number} is also a positional array's name")
             arrays[f"arr_{number}"] = value
             number += 1
+        for key in kwds:
+            if "\0" in key:
+                raise ValueError(f"a zip file cannot hold the key {key!r}")
+            if f"{key}.npy" in self.zip.NameToInfo:
+                raise ValueError(
+                    f"the archive already has an array {key!r}. Give each array its own name, "
+                    'or pass mode="w" to drop those of an earlier run.'
+                )
         for key, value in arrays.items():
             self._write(key, np.asanyarray(value))
         self._next_number = number
@@ -90,13 +105,7 @@ class IncrementalNPZ:
         self.close()
 
     def _write(self, key: str, array: np.ndarray) -> None:
-        if "\0" in key:
-            raise ValueError(f"a zip file cannot hold the key {key!r}")
         name = f"{key}.npy"
-        index = self.zip.NameToInfo
-        if name in index:
-            warn(f"Replacing the array {key!r}, which was already saved")
-        previous = index.pop(name, None)
         try:
             with (
                 nullcontext() if self._path is None else errors_naming(self._path),
@@ -104,11 +113,35 @@ class IncrementalNPZ:
             ):
                 np.lib.format.write_array(entry, array)
         except BaseException:
-            # zipfile lists even a half-written entry.
-            index.pop(name, None)
-            if previous is not None:
-                index[name] = previous
+            self.zip.NameToInfo.pop(name, None)  # zipfile lists even a half-written entry.
             raise
+
+
+@contextmanager
+def _replacing(path: Path, keep: bool) -> Iterator[IO[bytes]]:
+    """Open the next contents of ``path``, and never put them over another writer's."""
+    with Replacement(path) as replacement:
+        if replacement.has_rival():
+            raise RuntimeError(
+                f"another IncrementalNPZ is writing {path}: close it, or give each its own file"
+            )
+        before = _version(path)
+        if keep and before is not None:
+            copy = whole_copy(path)
+            with open(copy if copy and not zipfile.is_zipfile(path) else path, "rb") as old:
+                shutil.copyfileobj(old, replacement.file)
+        yield replacement.file
+        if _version(path) not in (before, None):  # Not every file system has locks.
+            spare = path.with_suffix(f".{os.urandom(4).hex()}.npz")
+            replacement.file.close()
+            move_file(replacement.path, spare)
+            raise RuntimeError(f"another writer has changed {path}, so these arrays are in {spare}")
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    with suppress(FileNotFoundError):
+        return (status := path.stat()).st_size, status.st_mtime_ns
+    return None
 
 
 def _checked_stream(file: IO[bytes]) -> IO[bytes]:
@@ -135,7 +168,7 @@ def _saved_names(stream: IO[bytes], file: object) -> list[str]:
 
 
 def _finish_archive(archive: zipfile.ZipFile) -> None:
-    # Replaced and half-written arrays stay in the file, but out of its table of contents.
+    # Half-written arrays stay in the file, but out of its table of contents.
     archive.filelist = list(archive.NameToInfo.values())
     archive.close()
 

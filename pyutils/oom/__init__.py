@@ -15,3 +15,6 @@ __all__ = [
     "is_oom_error",
     "wrap_cuda_oom_error",
 ]
+
+BatchSizeTuner.__module__ = Interval.__module__ = __name__
+MemorySafeModel.__module__ = wrap_cuda_oom_error.__module__ = __name__

@@ -2,7 +2,16 @@
 
 
 class Interval:
-    """Two integer bounds, either of which may be unknown. ``len`` counts the known ones."""
+    """Two integer bounds, either of which may be unknown. ``len`` counts the known ones.
+
+    Args:
+        left: In a search, the largest size that passed.
+        right: The smallest that failed.
+
+    Example:
+        >>> pyutils.Interval(2, 9).middle
+        5
+    """
 
     def __init__(self, left: int | None = None, right: int | None = None) -> None:
         self.left = left

@@ -13,6 +13,16 @@ class wrap_cuda_oom_error(contextlib.ContextDecorator):
     """Context manager and decorator that adds the run's sizes and advice to torch's OOM errors.
 
     The new error has the old one as its cause, and is a ``torch.OutOfMemoryError`` if that was.
+
+    Args:
+        local_rank: As for `get_effective_num_gpus`.
+        batch_size: The samples in one optimizer step.
+        n_gpu: As for `get_effective_num_gpus`.
+        gradient_accumulation_steps: The micro-batches in one optimizer step.
+
+    Example:
+        >>> with pyutils.wrap_cuda_oom_error(-1, batch_size=64):
+        ...     batch = torch.ones(64, 3)
     """
 
     def __init__(

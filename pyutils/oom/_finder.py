@@ -1,5 +1,6 @@
 """A batch-size search that runs real training steps and then undoes them."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -23,7 +24,7 @@ def find_batch_size(
     preserve: Iterable[Any] = (),
     group: Group = None,
 ) -> int:
-    """Return the largest size for which ``trial(size)`` does not run out of memory.
+    """Find the largest size for which ``trial(size)`` does not run out of memory.
 
     Above a size that passed, a kernel's size limit also counts as not fitting.
     In a process group every rank must call this, and all get the smallest answer.
@@ -33,12 +34,18 @@ def find_batch_size(
         start: The first size to try.
         limit: The largest size to try.
         headroom: The fraction to take off the answer, which stays at least 1.
-        preserve: Modules, optimizers, tensors and objects with ``state_dict`` and
-            ``load_state_dict``. They and the random state are put back, also after an error.
+        preserve: Tensors and objects with ``state_dict`` and ``load_state_dict`` to put back, also
+            after an error. So are the random state, each optimizer that steps and its schedulers,
+            and, unless modules are listed here, each module that runs.
         group: The ranks that search together.
 
-    Raises:
-        RuntimeError: If size 1 does not fit.
+    Returns:
+        The size. If 1 does not fit, it raises `RuntimeError`.
+
+    Example:
+        >>> model = nn.Linear(16, 4)
+        >>> pyutils.find_batch_size(lambda n: model(torch.ones(n, 16)).sum().backward(), limit=50)
+        50
     """
 
     def search() -> int:
@@ -74,7 +81,10 @@ def _search(trial: Callable[[int], Any], start: int, limit: int, snapshot: Snaps
     bounds = Interval(left=0)
     size: int | None = start
     while size is not None:
-        failure = _attempt(trial, size, one_passed=bool(bounds.left))
+        attempt = functools.partial(_attempt, trial, size, one_passed=bool(bounds.left))
+        failure, has_grown = snapshot.adopt_from(attempt)
+        if has_grown and failure is None:
+            failure = attempt()  # Undoing it dropped the new optimizers' state.
         size = narrow(bounds, size, failure is None, limit)
         if failure is not None:
             # An optimizer that failed while creating its state cannot step again. Once a step has

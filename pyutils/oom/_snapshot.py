@@ -2,15 +2,24 @@
 
 import copy
 import functools
+import gc
+import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pyutils._core import torch_compat
 from pyutils._core.nested import map_nested
+from pyutils._core.optimizers import parameters
 from pyutils._core.random_state import get_random_state, set_random_state
+
+T = TypeVar("T")
 
 
 class Snapshot:
@@ -23,21 +32,42 @@ class Snapshot:
     def __init__(self, objects: Iterable[Any]) -> None:
         self._values: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._undo: list[Callable[[], Any]] = []
+        self._saved: dict[int, Any] = {}
         for obj in objects:
-            if isinstance(obj, torch.Tensor):
-                self._save_weight(obj)
-            elif isinstance(obj, nn.Module):
-                self._save_module(obj)
-            elif isinstance(obj, torch.optim.Optimizer):
-                self._save_optimizer(obj)
-            elif hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict"):
-                self._save_state(obj.state_dict(), obj.load_state_dict)
-            else:
-                raise TypeError(
-                    "preserve takes tensors and objects with state_dict and load_state_dict, "
-                    f"got {obj!r}"
-                )
+            self._add(obj)
+        self._lists_modules = any(isinstance(obj, nn.Module) for obj in self._saved.values())
         self._random_state = get_random_state()
+
+    def adopt_from(self, trial: Callable[[], T]) -> tuple[T, bool]:
+        """Run ``trial``, undo what it did to unlisted objects, and add those that outlive it.
+
+        Returns its result, and whether any were added.
+        """
+        found = Snapshot(())
+
+        def note(obj: Any, *_: object) -> None:
+            if torch.compiler.is_compiling() or id(obj) in self._saved or id(obj) in found._saved:
+                return
+            if isinstance(obj, torch.optim.Optimizer):
+                for param in parameters(obj):  # By now their gradients are the trial's.
+                    found._undo.append(functools.partial(setattr, param, "grad", None))
+            found._add(obj)
+
+        with ExitStack() as stack:
+            stack.callback(lambda: found._saved and found.restore())
+            stack.enter_context(register_optimizer_step_pre_hook(note))
+            if not self._lists_modules:
+                stack.enter_context(register_module_forward_pre_hook(note))
+            result = trial()
+        # What the trial made for itself must go, or its memory would count against the next.
+        references = [weakref.ref(obj) for obj in found._saved.values()]
+        found = Snapshot(())
+        if references:
+            gc.collect()
+        survivors = [obj for reference in references if (obj := reference()) is not None]
+        for obj in survivors:
+            self._add(obj)
+        return result, bool(survivors)
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -46,7 +76,7 @@ class Snapshot:
                 tensor.data = value.to(tensor.device, copy=True)
             elif not _is_expanded(tensor):
                 tensor.copy_(value)
-        for undo in self._undo:
+        for undo in reversed(self._undo):  # What was saved first has the last word.
             undo()
         set_random_state(self._random_state)
         if not self._random_state["cuda"] and torch.cuda.is_initialized():
@@ -54,10 +84,28 @@ class Snapshot:
             for generator in torch.cuda.default_generators:
                 generator.manual_seed(generator.initial_seed())
 
+    def _add(self, obj: Any) -> None:
+        if id(obj) in self._saved:
+            return
+        if isinstance(obj, torch.Tensor):
+            self._save_weight(obj)
+        elif isinstance(obj, nn.Module):
+            self._save_module(obj)
+        elif isinstance(obj, torch.optim.Optimizer):
+            self._save_optimizer(obj)
+        elif hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict"):
+            self._save_state(obj.state_dict(), obj.load_state_dict)
+        else:
+            raise TypeError(
+                "preserve takes tensors and objects with state_dict and load_state_dict, "
+                f"got {obj!r}"
+            )
+        self._saved[id(obj)] = obj
+
     def _save_value(self, tensor: torch.Tensor) -> torch.Tensor:
         if nn.parameter.is_lazy(tensor):
-            raise ValueError("preserve holds a lazy module: run it once to create its weights")
-        if id(tensor) not in self._values:
+            raise ValueError("cannot preserve a lazy module: run it once to create its weights")
+        if id(tensor) not in self._values and not (tensor.is_meta or tensor.is_inference()):
             self._values[id(tensor)] = tensor, tensor.detach().to("cpu", copy=True)
         return tensor
 
@@ -89,6 +137,7 @@ class Snapshot:
     def _save_module(self, root: nn.Module) -> None:
         # `state_dict` would miss modes, gradients and non-persistent buffers.
         for module in root.modules():
+            self._saved[id(module)] = module
             self._save_attribute(module, "training")
             self._save_dict(torch_compat.own_parameters(module))
             self._save_dict(torch_compat.own_buffers(module))
@@ -104,6 +153,9 @@ class Snapshot:
             self._save_dict(group)
             for parameter in group["params"]:
                 self._save_weight(parameter)
+        for other in gc.get_objects():  # An optimizer keeps no list of its schedulers.
+            if issubclass(type(other), LRScheduler) and vars(other).get("optimizer") is optimizer:
+                self._add(other)
 
 
 def _copy_around_tensors(state: Any, on_tensor: Callable[[torch.Tensor], torch.Tensor]) -> Any:

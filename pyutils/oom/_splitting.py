@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from pyutils._core.checks import check_int
-from pyutils._core.memory import is_oom_error, release_memory
+from pyutils._core.memory import is_oom_error, may_be_size_limit, release_memory
 from pyutils._core.nested import children, holds_samples, leaves, map_nested, rebuild, rows
-from pyutils._core.warnings import warn
+from pyutils._core.torch_compat import BATCH_NORM_BASE
 
 
 class MemorySafeModel(nn.Module):
@@ -17,6 +17,17 @@ class MemorySafeModel(nn.Module):
 
     Positional arguments are sliced on dimension 0, keywords are passed whole, and the outputs are
     concatenated. A tuple output comes back as a list. ``max_bs`` carries over to later calls.
+    Where slices would give another result than the whole batch, it raises `ValueError`: beside a
+    keyword with a row for each sample, or a batch norm that uses the batch's statistics.
+
+    Args:
+        model: What to run.
+
+    Example:
+        >>> model = pyutils.MemorySafeModel(nn.Linear(2, 3))
+        >>> model.max_bs = 4
+        >>> model(torch.ones(10, 2)).shape
+        torch.Size([10, 3])
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -27,6 +38,8 @@ class MemorySafeModel(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         batch = _batch_size(args)
         size = min(check_int("max_bs", self.max_bs, minimum=1), batch)
+        if size < batch and (reason := self._why_unsplittable(kwargs, batch)):
+            raise ValueError(reason)
         first_error = None
         while True:
             try:
@@ -38,6 +51,10 @@ class MemorySafeModel(nn.Module):
                     if first_error is None:
                         raise
                     raise first_error from error
+                if size == batch and (reason := self._why_unsplittable(kwargs, batch)):
+                    if is_oom_error(error) or may_be_size_limit(error):
+                        raise ValueError(reason) from error
+                    raise
                 cause = "ran out of memory" if is_oom_error(error) else f"failed ({error})"
                 print(f"A batch of {size} {cause}; trying {size // 2} at a time.")
                 if first_error is None:
@@ -60,13 +77,26 @@ class MemorySafeModel(nn.Module):
     ) -> list[Any]:
         if size == batch:
             return [self.model(*args, **kwargs)]
-        if whole := [name for name, value in kwargs.items() if rows(value) == batch]:
-            warn(
-                f"MemorySafeModel splits the batch, but passes the keyword(s) {whole} whole. "
-                "Pass tensors that have a row for each sample positionally.",
-            )
         spans = (slice(start, start + size) for start in range(0, batch, size))
         return [self.model(*(_slice(arg, batch, span) for arg in args), **kwargs) for span in spans]
+
+    def _why_unsplittable(self, kwargs: dict[str, Any], batch: int) -> str | None:
+        problem = f"MemorySafeModel must split a batch of {batch}, but"
+        for name, value in kwargs.items():
+            if batch in map(rows, leaves(value)):
+                return (
+                    f"{problem} would pass the keyword {name!r} whole. "
+                    "Pass tensors that have a row for each sample positionally."
+                )
+        for name, layer in self.named_modules():
+            if isinstance(layer, BATCH_NORM_BASE) and (
+                layer.training or layer.running_mean is None
+            ):
+                return (
+                    f"{problem} the batch norm {name} would use each slice's statistics. "
+                    "Call eval(), or use smaller batches."
+                )
+        return None
 
 
 def _batch_size(args: tuple[Any, ...]) -> int:
@@ -91,7 +121,13 @@ def _slice(arg: Any, batch: int, span: slice) -> Any:
 def _join(parts: list[Any], sizes: list[int]) -> Any:
     """Join the outputs of slices that had ``sizes`` samples."""
     first = parts[0]
-    if rows(first) is not None:
+    if (length := rows(first)) is not None:
+        # As in an LSTM's state, whose first dimension counts layers.
+        if all(rows(part) == length for part in parts) and any(length % size for size in sizes):
+            raise ValueError(
+                f"the batch was split, but an output of shape {tuple(first.shape)} does not have "
+                f"its slice's {sizes[0]} samples on dimension 0"
+            )
         return torch.cat(parts) if isinstance(first, torch.Tensor) else np.concatenate(parts)
     if _are_lists_of_samples(parts, sizes):
         return [sample for part in parts for sample in part]

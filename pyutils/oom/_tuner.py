@@ -15,7 +15,8 @@ class BatchSizeTuner:
     """Yields trial batches, each to be answered with `update`, until ``max_bsz`` is known.
 
     If the loader gives one floating-point tensor, a trial batch is ``0.1 * randn``. Any other
-    batch is made by repeating the loader's first, so labels and token ids stay valid.
+    batch is made by repeating the loader's first, so labels and token ids stay valid. What the
+    loop does to a model is not undone, as it is by `find_batch_size`.
 
     Args:
         dataloader: Any iterable of batches. Only the first is taken.
@@ -23,6 +24,12 @@ class BatchSizeTuner:
         start_bsz: The first size to try.
         timeout: Give up after this many trials, leaving ``max_bsz`` at 0.
         limit: The largest size to try.
+
+    Example:
+        >>> tuner = pyutils.BatchSizeTuner([torch.randn(4, 16)], "cpu")
+        >>> for batch in tuner:
+        ...     tuner.update(passed=len(batch) <= 20)
+        The largest batch size that fits is 20.
     """
 
     def __init__(

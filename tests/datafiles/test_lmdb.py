@@ -119,9 +119,9 @@ def test_a_kill_keeps_the_old_contents(path):
     assert names(path) == ["data.mdb", "lock.mdb"]
 
 
-def test_without_lmdb_says_what_to_install(path, monkeypatch):
+def test_without_lmdb_the_error_names_it(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "lmdb", None)
-    with pytest.raises(ImportError, match="pip install lmdb"):
+    with pytest.raises(ImportError, match="lmdb"):
         write_lmdb(path, [1])
 
 

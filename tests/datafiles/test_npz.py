@@ -6,6 +6,7 @@ import threading
 import time
 import zipfile
 from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -66,21 +67,38 @@ def test_appends_and_goes_on_numbering(old):
     assert read(old) == {"old": [1, 2], **numbered}
 
 
-def test_a_repeated_key_replaces_with_one_warning(old):
-    with IncrementalNPZ(old) as writer:
-        for value in (3, 4):
-            with pytest.warns(UserWarning, match="'old'") as caught:
-                writer.savez(old=value)
-            assert [warning.filename for warning in caught] == [__file__]
-    assert read(old) == {"old": 4}
-
-
-@pytest.mark.filterwarnings("ignore:Replacing")
 @pytest.mark.parametrize("key", ["old", "new"])
-def test_an_array_that_fails_costs_no_other(old, key):
+def test_a_repeated_key_raises_and_adds_nothing(old, key):
+    with IncrementalNPZ(old) as writer:
+        writer.savez(new=3)
+        with pytest.raises(ValueError, match=f"already has an array '{key}'"):
+            writer.savez(other=4, **{key: 4})
+    assert read(old) == {"old": [1, 2], "new": 3}
+
+
+def test_a_second_writer_is_refused_at_once(path):
+    with IncrementalNPZ(path) as writer:
+        with pytest.raises(RuntimeError, match="another IncrementalNPZ"):
+            IncrementalNPZ(path)
+        writer.savez(a=1)
+    assert read(path) == {"a": 1} and names(path.parent) == [path.name]
+
+
+def test_where_there_are_no_locks_both_writers_arrays_are_kept(path, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "no locks")))
+    first, second = IncrementalNPZ(path), IncrementalNPZ(path)
+    first.savez(a=1)
+    second.savez(b=2)
+    first.close()
+    with pytest.raises(RuntimeError, match="another writer") as caught:
+        second.close()
+    assert read(path) | read(str(caught.value).split()[-1]) == {"a": 1, "b": 2}
+
+
+def test_an_array_that_fails_costs_no_other(old):
     with pytest.raises(TypeError, match="pickle"), IncrementalNPZ(old) as writer:
         writer.savez(before=1)
-        writer.savez(**{key: {"lock": threading.Lock()}})
+        writer.savez(new={"lock": threading.Lock()})
     assert read(old) == {"old": [1, 2], "before": 1}
 
 

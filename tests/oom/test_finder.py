@@ -1,5 +1,6 @@
 import copy
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -145,6 +146,56 @@ def test_the_search_leaves_no_trace(steps, error, device):
     assert list(map(id, tensors)) == list(map(id, [*run.model.parameters(), *run.model.buffers()]))
     run.step(4)
     assert_same_state(run, undisturbed.state())
+
+
+@pytest.mark.parametrize("listed", [[], ["model"], ["optimizer"]])
+@pytest.mark.parametrize("steps", [0, 3])
+def test_what_is_not_listed_is_put_back_too(steps, listed):
+    undisturbed, run = Run("cpu", steps), Run("cpu", steps)
+    for each in (undisturbed, run):
+        each.model.train().zero_grad()
+
+    def trial(size):
+        run.step(size)
+        fits_up_to(20)(size)
+
+    assert find_batch_size(trial, preserve=[run.meter, *(getattr(run, n) for n in listed)]) == 20
+    assert_same_state(run, undisturbed.state())
+
+
+def test_a_bare_weight_is_put_back_and_later_trials_run_beside_adams_state():
+    weight = nn.Parameter(torch.ones(1))
+    optimizer, had_state = torch.optim.Adam([weight], lr=0.1), {}
+
+    def trial(size):
+        had_state[size] = bool(optimizer.state)
+        weight.sum().backward()
+        optimizer.step()
+
+    assert find_batch_size(trial, limit=16) == 16 and had_state[16]
+    assert (weight.item(), weight.grad, optimizer.state) == (1, None, {})
+
+
+def test_what_a_trial_makes_for_itself_is_not_kept():
+    weights = []
+
+    def trial(size):
+        assert not any(weight() is not None for weight in weights)
+        model = nn.Linear(1, 1)
+        weights.append(weakref.ref(model.weight))
+        model(torch.ones(size, 1)).sum().backward()
+        torch.optim.Adam(model.parameters()).step()
+
+    assert find_batch_size(trial, limit=32) == 32 and len(weights) == 3
+
+
+@pytest.mark.compiles
+@pytest.mark.filterwarnings("ignore:.*global hooks")
+def test_a_compiled_model_is_put_back():
+    norm = nn.BatchNorm1d(1)
+    model = torch.compile(nn.Sequential(norm), backend="eager", fullgraph=True)
+    assert find_batch_size(lambda size: model(torch.ones(size, 1)), limit=8) == 8
+    assert (norm.running_mean, norm.num_batches_tracked) == (0, 0)
 
 
 def test_half_made_optimizer_state_is_dropped_and_whole_state_is_kept():

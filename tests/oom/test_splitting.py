@@ -114,14 +114,26 @@ def test_batches_without_a_top_level_tensor():
     assert split(lambda x: x)(x=X) is X
 
 
-def test_a_batch_length_keyword_warns_only_when_splitting(recwarn):
-    split(lambda x, mask: x, 5)(X, mask=X)
-    assert not recwarn
-    with pytest.warns(UserWarning, match="'mask'"):
-        split(lambda x, mask: x)(X, mask=X)
+@pytest.mark.parametrize("mask", [X, {"padding": X}])
+def test_a_batch_length_keyword_raises_only_when_splitting(mask):
+    assert split(lambda x, mask: x, 5)(X, mask=mask) is X
+    for model in (split(lambda x, mask: x), MemorySafeModel(Limited(lambda x, mask: x, 2))):
+        with pytest.raises(ValueError, match="keyword 'mask'"):
+            model(X, mask=mask)
 
 
-@pytest.mark.parametrize("function", [torch.sum, len, lambda x: {len(x): x}])
+def test_no_batch_norm_takes_its_statistics_from_a_slice():
+    norm = nn.BatchNorm1d(2)
+    untracked = nn.BatchNorm1d(2, track_running_stats=False).eval()
+    for model in (split(norm), MemorySafeModel(Limited(norm, 2)), split(untracked)):
+        with pytest.raises(ValueError, match="batch norm"):
+            model(X)
+    with pytest.raises(RuntimeError, match="running_mean"):  # Another fault is not hidden.
+        MemorySafeModel(nn.BatchNorm1d(3))(X)
+    assert torch.equal(split(norm.eval())(X), norm(X)) and norm.num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("function", [torch.sum, len, lambda x: x[None], lambda x: {len(x): x}])
 def test_outputs_that_cannot_be_joined(function):
     with pytest.raises(ValueError, match="output"):
         split(function)(X)
