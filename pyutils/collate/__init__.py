@@ -1,5 +1,6 @@
 """Groups samples of different lengths into batches, and pads or packs them."""
 
+from pyutils._core.pickling import alias_for_pickles
 from pyutils.collate._collate_fn import collate_fn
 from pyutils.collate._pack_collator import PackCollator
 from pyutils.collate._pad_collator import PadCollator
@@ -7,3 +8,6 @@ from pyutils.collate._pad_sequence import pad_sequence as pad_sequence
 from pyutils.collate._sampler import TokenBatchSampler
 
 __all__ = ["PackCollator", "PadCollator", "TokenBatchSampler", "collate_fn"]
+
+PackCollator.__module__ = PadCollator.__module__ = TokenBatchSampler.__module__ = __name__
+alias_for_pickles(f"{__name__}._tokenizer", TokenizerCollator=PadCollator)

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pyutils.collate._joiner import takes_direct_path
-from pyutils.ops.sequences import best_fit
+from pyutils.ops import columns
 
 # About how many batches a window fills. A larger one wastes fewer tokens, and mixes less.
 _WINDOW_FOR_PADDING, _WINDOW_FOR_PACKING = 128, 512
@@ -74,7 +73,7 @@ def make_plan(
     windows = math.ceil(fewest_batches / (_WINDOW_FOR_PACKING if pack else _WINDOW_FOR_PADDING))
     if random is not None and fewest_batches >= 8:
         windows = max(windows, 2)  # one would give the same batches in every epoch
-    direct = pack and takes_direct_path()
+    direct = pack and columns.is_direct()
 
     sizes = []
     for window in np.array_split(order, windows):  # these are views, sorted in place
@@ -82,7 +81,7 @@ def make_plan(
         longest_first = _stable_argsort(own.max() - own)
         own = own[longest_first].astype(np.int64)
         if pack:
-            bins = best_fit(own, max_tokens, max_samples, direct)
+            bins = columns.best_fit(own, max_tokens, max_samples, direct)
             window[:] = window[longest_first[_stable_argsort(bins)]]
             sizes.append(np.bincount(bins))
         else:

@@ -18,8 +18,8 @@ def collate_fn(
 ) -> Any:
     """Merge samples into a batch, padding tensors and arrays with zeros along dimension 0.
 
-    Mappings and namedtuples are merged field by field, numbers become tensors, and strings are
-    returned as they are.
+    Mappings and namedtuples are merged field by field, Python ints become int64 and floats
+    float64, and strings are returned as they are.
 
     Args:
         batch: The samples.
@@ -27,18 +27,24 @@ def collate_fn(
             merged position by position into a list, whose fields are never concatenated.
         pad_before_stack: If false, the samples must have one shape.
         cat_tensors: Concatenate along dimension 0 instead of adding a batch dimension.
+
+    Returns:
+        The batch, in the samples' structure.
+
+    Example:
+        >>> pyutils.collate_fn([{"ids": torch.tensor([5, 6])}, {"ids": torch.tensor([7])}])
+        {'ids': tensor([[5, 6],
+                [7, 0]])}
     """
     stacked = _PAD if pad_before_stack else _STACK
     # Concatenation is used inside __getitem__, where the result is not yet the batch.
     joiner = Joiner(not cat_tensors)
     layout = _CONCATENATE if cat_tensors else stacked
-    out = joiner.try_join(batch, layout, ZERO)
-    if out is None:
-        out = _collate(
-            as_samples(batch, "batch"), (), joiner, layout, None if ignore_lists else stacked
-        )
-        joiner.finish()
-    return out
+    if (out := joiner.try_join(batch, layout, ZERO)) is not None:
+        return out
+    with joiner:
+        samples = as_samples(batch, "batch")
+        return _collate(samples, (), joiner, layout, None if ignore_lists else stacked)
 
 
 def _collate(

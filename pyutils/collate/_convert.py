@@ -12,7 +12,7 @@ from torch import Tensor
 from pyutils._core import torch_compat
 from pyutils._core.layout import outruns_its_storage
 from pyutils.collate._layout import NO_LIMIT, Layout
-from pyutils.collate._padding import find_misfit
+from pyutils.collate._padding import find_unrepresentable
 from pyutils.collate._structure import (
     MAX_DEPTH,
     MAX_VALUES,
@@ -33,7 +33,7 @@ _PYTHON_NUMBERS: tuple[Any, ...] = (bool, int, float, complex)
 _SIGNED = {torch.uint16: torch.int32, torch.uint32: torch.int64}
 
 
-def python_numbers_to_tensor(values: Sequence[Any], layout: Layout) -> Tensor | None:
+def _numbers_to_tensor(values: Sequence[Any], layout: Layout) -> Tensor | None:
     """None unless there are some values, all Python's own numbers, that one dtype holds."""
     types = set(map(type, values))
     if not types or not types.issubset(_PYTHON_NUMBERS):
@@ -80,14 +80,14 @@ def _read(value: Any, layout: Layout, where: str, depth: int = 0) -> Ragged:
         return _read_array(value, where)
     for kind in _PYTHON_NUMBERS:
         if isinstance(value, kind):
-            if (number := python_numbers_to_tensor([kind(value)], layout)) is None:
+            if (number := _numbers_to_tensor([kind(value)], layout)) is None:
                 raise ValueError(f"{where} has an integer that int64 cannot hold")
             return number[0]
     if not layout.is_general or not isinstance(value, (list, tuple) if depth else list):
         raise TypeError(f"{where} has a value of type {type(value).__name__}, not a numeric one")
     check_depth(depth, where)
     items = list(value)
-    if (numbers := python_numbers_to_tensor(items, layout)) is not None:
+    if (numbers := _numbers_to_tensor(items, layout)) is not None:
         return numbers
     if len(set(map(type, items))) == 1 and isinstance(items[0], np.generic):
         return _read_array(items, where)
@@ -105,7 +105,7 @@ def _leaves(value: Ragged, depth: int = 0) -> Iterator[tuple[Tensor | None, int]
             yield from _leaves(row, depth + 1)
 
 
-def _is_blank(tensor: Tensor | None) -> bool:
+def _is_empty_vector(tensor: Tensor | None) -> bool:
     return tensor is None or (tensor.dim() == 1 and tensor.shape[0] == 0)
 
 
@@ -138,6 +138,20 @@ def _promote(dtypes: list[torch.dtype], path: Path) -> torch.dtype:
         raise TypeError(f"{where} mixes the dtypes {distinct}, and none holds them all") from None
 
 
+def common_dtype(samples: Samples) -> torch.dtype | None:
+    """The promoted dtype, if the samples are all tensors or all arrays, and their dtypes differ."""
+    if set(map(type, samples)) not in ({Tensor}, {np.ndarray}):
+        return None
+    examples = {sample.dtype: sample for sample in samples}.values()
+    if len(examples) == 1 or any(example.shape == (0,) for example in examples):
+        return None  # an empty vector takes no part in the promotion
+    try:
+        dtypes = [x.dtype if type(x) is Tensor else _read_array(x, "").dtype for x in examples]
+        return _promote(dtypes, ())
+    except TypeError:
+        return None  # `Converted` names the sample
+
+
 class Converted:
     """A field's samples, with the dtype, device and rank that they have in common."""
 
@@ -145,7 +159,9 @@ class Converted:
         self.values: list[Ragged] = list(samples)
         self._layout, self._path = layout, path
         self._eager = eager = torch_compat.is_eager()
-        if layout.is_general:
+        if (numbers := _numbers_to_tensor(samples, layout)) is not None:
+            self.values = list(numbers.unbind())
+        elif layout.is_general:
             self._read_flat_lists()
         # The first of each group is examined for all, as most fields are just one group.
         self._groups = (eager and _group_tensors(self.values)) or [
@@ -161,23 +177,23 @@ class Converted:
         tensors = [(i, tensor) for i, tensor, _ in leaves if tensor is not None]
 
         # `torch.tensor([])` is a float tensor on the CPU only for want of anything in it.
-        voters = [(i, t) for i, t in tensors if not (_is_blank(t) and t.is_floating_point())]
-        voters = voters or tensors
+        typed = [(i, t) for i, t in tensors if not (_is_empty_vector(t) and t.is_floating_point())]
+        typed = typed or tensors
         self.dtype = layout.dtype
-        if self.dtype is None and voters:
-            self.dtype = _promote([tensor.dtype for _, tensor in voters], path)
-        self.device = voters[0][1].device if voters else torch.device("cpu")
-        for index, tensor in voters:
+        if self.dtype is None and typed:
+            self.dtype = _promote([tensor.dtype for _, tensor in typed], path)
+        self.device = typed[0][1].device if typed else torch.device("cpu")
+        for index, tensor in typed:
             if tensor.device != self.device:
                 raise ValueError(
                     f"{name_sample(index, path)} is on {tensor.device}, "
-                    f"but sample {voters[0][0]} is on {self.device}"
+                    f"but sample {typed[0][0]} is on {self.device}"
                 )
 
-        ranks = [(i, rank) for i, tensor, rank in leaves if not _is_blank(tensor)]
+        ranks = [(i, rank) for i, tensor, rank in leaves if not _is_empty_vector(tensor)]
         self.rank = ranks[0][1] if ranks else max([rank for _, _, rank in leaves])
         for index, leaf, rank in leaves:
-            if rank > self.rank or (rank < self.rank and not _is_blank(leaf)):
+            if rank > self.rank or (rank < self.rank and not _is_empty_vector(leaf)):
                 raise ValueError(
                     f"{name_sample(index, path)} has {rank} dimensions, "
                     f"where sample {ranks[0][0]} has {self.rank}"
@@ -199,7 +215,7 @@ class Converted:
         if sum(len(samples[index]) for index in lists) > MAX_VALUES:
             check_size(samples, self._path)
         for index in lists:
-            if (numbers := python_numbers_to_tensor(samples[index], self._layout)) is not None:
+            if (numbers := _numbers_to_tensor(samples[index], self._layout)) is not None:
                 self.values[index] = numbers
             elif samples[index]:
                 return check_size(samples, self._path)
@@ -243,7 +259,7 @@ class Converted:
         # On a GPU, looking at the values would make the host wait.
         if dtype is None or dtype == tensor.dtype or not (self._eager and tensor.is_cpu):
             return
-        if (value := find_misfit(tensor, dtype)) is not None:
+        if (value := find_unrepresentable(tensor, dtype)) is not None:
             where = name_sample(index, self._path)
             raise ValueError(f"{where} has the value {value!r}, which {dtype} cannot hold")
 

@@ -46,7 +46,7 @@ def _in_range(value: float, dtype: torch.dtype) -> bool:
     return not abs(value) > torch.finfo(dtype).max
 
 
-def find_misfit(tensor: Tensor, dtype: torch.dtype) -> Number | None:
+def find_unrepresentable(tensor: Tensor, dtype: torch.dtype) -> Number | None:
     """A value that a cast to ``dtype`` would change by more than rounding a float, if any."""
     values = tensor.detach()
     if values.is_complex():

@@ -1,8 +1,11 @@
-"""Splits a batch of containers into one column of samples for each field, and names fields."""
+"""Splits a batch into one column of samples for each field, and names and inspects fields."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
+from torch import Tensor
 
 from pyutils._core.nested import Kind, children, classify
 
@@ -75,12 +78,8 @@ def is_text(samples: Samples, path: Path) -> bool:
     if isinstance(samples[0], _TEXT):
         require_alike(samples, path, lambda sample: isinstance(sample, _TEXT))
         return True
-    for value in samples:
-        for _ in range(MAX_DEPTH):
-            if not isinstance(value, (list, tuple)) or not value:
-                break
-            value = value[0]
-        if not isinstance(value, (list, tuple)):
+    for sample in samples:
+        if not isinstance(value := _descend(sample, 0)[0], (list, tuple)):
             holds_words = isinstance(value, (str, bytes)) and isinstance(samples[0], list)
             if holds_words:
                 require_alike(samples, path, lambda sample: isinstance(sample, (list, tuple)))
@@ -147,3 +146,55 @@ def _split_dataclasses(samples: Samples, path: Path) -> dict[Hashable, Samples]:
     require_alike(samples, path, lambda sample: type(sample) is type(samples[0]))
     names = [field.name for field in dataclasses.fields(samples[0])]
     return {name: [getattr(sample, name) for sample in samples] for name in names}
+
+
+def _descend(value: Any, end: int) -> tuple[Any, int]:
+    """The first (0) or last (-1) item of nested lists, or an empty list; and its depth."""
+    depth = 0
+    while isinstance(value, (list, tuple)) and value and depth < MAX_DEPTH:
+        value, depth = value[end], depth + 1
+    return value, depth
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, (np.ndarray, np.generic)):
+        return value.dtype.kind in "biufc"
+    return isinstance(value, (int, float, complex, Tensor))
+
+
+def first_number(samples: Samples, key: Hashable) -> Any:
+    """The field's first number, tensor or array, or None if it holds other objects."""
+    for sample in samples:
+        # A sample that lacks the key is reported when the batch is split.
+        value = sample.get(key) if isinstance(sample, (dict, Mapping)) else None
+        first, _ = _descend(value, 0)
+        if not isinstance(first, (list, tuple)):
+            last, _ = _descend(value, -1)
+            is_data = isinstance(last, (list, tuple)) or _is_numeric(last)
+            return first if is_data and _is_numeric(first) and type(value) is not tuple else None
+    return 0  # lists that are all empty collate as integers
+
+
+def is_integer(number: Any) -> bool:
+    if isinstance(number, Tensor):
+        return not (number.is_floating_point() or number.is_complex())
+    if isinstance(number, (np.ndarray, np.generic)):
+        return number.dtype.kind in "biu"
+    return isinstance(number, int)
+
+
+def names_labels(key: Hashable) -> bool:
+    return isinstance(key, str) and key.endswith("labels")
+
+
+def rank_of(value: Any) -> int:
+    first, depth = _descend(value, 0)
+    return depth + (1 if isinstance(first, (list, tuple)) else getattr(first, "ndim", 0))
+
+
+def is_as_long_as(samples: Samples, key: Hashable, other: Hashable) -> bool:
+    """Whether two fields have the same length in every sample."""
+    try:
+        return all(len(sample[key]) == len(sample[other]) for sample in samples)
+    except (KeyError, TypeError):
+        return False

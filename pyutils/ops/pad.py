@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyutils._core import torch_compat
 from pyutils.ops import native
 
 # `fill` is a 0-d CPU tensor, because a Scalar does not cross the stable ABI.
@@ -41,7 +40,7 @@ concatenate = functools.partial(_without_autocast, torch.cat)
 stack = functools.partial(_without_autocast, torch.stack)
 
 
-def pad_plain(
+def pad_fallback(
     sequences: Sequence[Tensor],
     fill: Tensor,
     batch_first: bool,
@@ -49,7 +48,7 @@ def pad_plain(
     multiple_of: int,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The op in plain torch. ``out`` is for a batch-first result."""
+    """The op in torch's own operations. ``out`` is for a batch-first result."""
     # One concatenation, where a copy into each row would make backward quadratic in the batch.
     first = sequences[0]
     length, step = padded_length(sequences, multiple_of), first.shape[1:]
@@ -58,11 +57,11 @@ def pad_plain(
     filler = fill.to(first.device, non_blocking=True).expand(length, *step).contiguous()
     pieces: list[Tensor] = []
     for sequence in sequences:
-        real = sequence.shape[0]
-        if real == length:
+        size = sequence.shape[0]
+        if size == length:
             pieces.append(sequence)
         else:
-            pieces += (filler[real:], sequence) if pad_left else (sequence, filler[real:])
+            pieces += (filler[size:], sequence) if pad_left else (sequence, filler[size:])
     rows = concatenate(pieces, None if out is None else out.flatten(0, 1))
     rows = rows.view(len(sequences), length, *step)
     return (rows if batch_first else rows.transpose(0, 1)).contiguous()
@@ -77,9 +76,9 @@ def _pad_by_indexing(
     steps = torch.arange(length, device=first.device)
     rows = []
     for sequence in sequences:
-        real = sequence.shape[0]
-        places = steps - (length - real) if pad_left else steps
-        places = places.masked_fill((places < 0) | (places >= real), real)
+        size = sequence.shape[0]
+        places = steps - (length - size) if pad_left else steps
+        places = places.masked_fill((places < 0) | (places >= size), size)
         rows.append(concatenate([sequence, filler]).index_select(0, places))
     padded = stack(rows)
     return padded if batch_first else padded.transpose(0, 1).contiguous()
@@ -88,9 +87,9 @@ def _pad_by_indexing(
 def pad(
     sequences: Sequence[Tensor], fill: Tensor, batch_first: bool, pad_left: bool, multiple_of: int
 ) -> Tensor:
-    """Pad on the compiled kernel where there is one, else in plain torch."""
-    path = native.choose_path(sequences[0].device, *sequences)
-    kernel = pad_plain if path == native.FALLBACK else torch.ops.pyutils.pad.default
+    """Pad on the compiled kernel where there is one, else by the fallback."""
+    path = native.choose_path(sequences[0].device, *sequences, op="pad")
+    kernel = pad_fallback if path == native.FALLBACK else torch.ops.pyutils.pad.default
     return kernel(sequences, fill, batch_first, pad_left, multiple_of)
 
 
@@ -102,63 +101,19 @@ def _fake(
     return sequences[0].new_empty((*leading, *sequences[0].shape[1:]))
 
 
-class _Job(NamedTuple):
-    run: Callable[[], Tensor]
-    lengths: Sequence[int]
-    batch_first: bool
-    pad_left: bool
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    sequences, _, ctx.batch_first, ctx.pad_left, _ = inputs
+    ctx.lengths = [sequence.shape[0] for sequence in sequences]
 
 
-class _Pad(torch.autograd.Function):
-    """The gradient on both compiled paths.
-
-    ``torch.library.register_autograd`` takes several times as long to record a list of tensors.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, job: _Job, *sequences: Tensor) -> Tensor:
-        ctx.lengths, ctx.batch_first, ctx.pad_left = job.lengths, job.batch_first, job.pad_left
-        return job.run()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _, *needs_grad = ctx.needs_input_grad
-        rows = zip(grad.unbind(0 if ctx.batch_first else 1), ctx.lengths, needs_grad, strict=True)
-        grads = [
-            (row[row.shape[0] - length :] if ctx.pad_left else row[:length]) if needed else None
-            for row, length, needed in rows
-        ]
-        return None, *grads
+def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    rows = zip(grad.unbind(0 if ctx.batch_first else 1), ctx.lengths, strict=True)
+    grads = [row[row.shape[0] - size :] if ctx.pad_left else row[:size] for row, size in rows]
+    return grads, None, None, None, None
 
 
-def record_pad(
-    run: Callable[[], Tensor],
-    sequences: Sequence[Tensor],
-    lengths: Sequence[int],
-    batch_first: bool,
-    pad_left: bool,
-) -> Tensor:
-    """Call ``run``, which pads ``sequences`` out of autograd's sight, and attach the gradient."""
-    return _Pad.apply(_Job(run, lengths, batch_first, pad_left), *sequences)
-
-
-def _autograd(
-    sequences: Sequence[Tensor], fill: Tensor, batch_first: bool, pad_left: bool, multiple_of: int
-) -> Tensor:
-    def run() -> Tensor:
-        with torch_compat.below_autograd():
-            return torch.ops.pyutils.pad.default(
-                sequences, fill, batch_first, pad_left, multiple_of
-            )
-
-    if not (torch.is_grad_enabled() and any(sequence.requires_grad for sequence in sequences)):
-        return run()
-    lengths = [len(sequence.shape) and sequence.shape[0] for sequence in sequences]
-    return record_pad(run, sequences, lengths, batch_first, pad_left)
-
-
-native.library.impl("pad", pad_plain, "CompositeExplicitAutograd")
+native.library.impl("pad", pad_fallback, "CompositeExplicitAutograd")
 torch.library.register_fake("pyutils::pad", _fake, lib=native.library)
-# With only no_grad to stand in for below_autograd, `_autograd` would call itself.
-_skips_autograd = torch_compat.below_autograd is not torch.no_grad
-native.library.impl("pad", _autograd if _skips_autograd else pad_plain, "Autograd")
+torch.library.register_autograd(
+    "pyutils::pad", _backward, setup_context=_setup_context, lib=native.library
+)

@@ -8,10 +8,10 @@ from pyutils.collate._convert import Converted, bounding_shape, grow
 from pyutils.collate._layout import Join, Layout, round_up
 from pyutils.collate._padding import Number, fill_tensor
 from pyutils.collate._structure import Path, Samples, name_field, name_sample
-from pyutils.ops.pad import concatenate, pad, pad_plain, stack
+from pyutils.ops.pad import concatenate, pad, pad_fallback, stack
 
 
-class PlainColumn:
+class FallbackColumn:
     """The counterpart of the compiled Column. ``tensors`` differ at most in dimension ``dim``."""
 
     def __init__(self, samples: Samples, layout: Layout, value: Number, path: Path) -> None:
@@ -100,4 +100,4 @@ class PlainColumn:
             return stack(rows, out).contiguous()
         if out is None:
             return pad(self.tensors, self.fill, *options)
-        return pad_plain(self.tensors, self.fill, *options, out)
+        return pad_fallback(self.tensors, self.fill, *options, out)
