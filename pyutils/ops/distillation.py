@@ -30,7 +30,10 @@ _backward_op = torch.ops.pyutils.distillation_backward_.default
 def distillation(
     logits: Tensor, teacher: Tensor, weight: Tensor | None, options: DistillationOptions
 ) -> Tensor:
-    has_kernel = native.choose_path(logits.device, logits, teacher, weight) != native.FALLBACK
+    has_kernel = (
+        native.choose_path(logits.device, logits, teacher, weight, op="distillation")
+        != native.FALLBACK
+    )
     if not (has_kernel or autograd.is_ordinary(logits, teacher, weight)):
         return fallback.differentiable(logits, teacher, weight, options)
     rows = as_rows(logits)
@@ -57,7 +60,7 @@ def distill_chunk_(
 
 
 def _has_kernel(logits: Tensor) -> bool:
-    return logits.is_meta or native.supports(logits.device)
+    return logits.is_meta or native.supports(logits.device, "distillation")
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
