@@ -13,7 +13,7 @@ from benchmarks.harness import Contender, compare
 from pyutils import IncrementalNPZ, write_lmdb
 
 RECORD_BYTES = 1 << 16
-RECORDS = 1 << 14
+RECORDS = 1 << 12
 
 
 def write_npz(path: Path, arrays: Iterable[np.ndarray]) -> None:
@@ -46,7 +46,7 @@ def test_time_grows_with_size(
     record = np.random.default_rng(0).integers(256, size=RECORD_BYTES, dtype=np.uint8)
     directory = tmp_path / "files"
 
-    def write_gibibyte(files: int) -> None:
+    def write_all(files: int) -> None:
         directory.mkdir()
         for index in range(files):
             write(directory / str(index), (record for _ in range(RECORDS // files)))
@@ -56,10 +56,10 @@ def test_time_grows_with_size(
     compare(
         benchmark,
         "Data files",
-        f"{name}, 1 GiB in records of 64 KiB",
+        f"{name}, 256 MiB in records of 64 KiB",
         [
-            Contender("pyutils", "one file", lambda: write_gibibyte(1)),
-            Contender("floor", "four files of 256 MiB", lambda: write_gibibyte(4)),
+            Contender("pyutils", "one file", lambda: write_all(1)),
+            Contender("floor", "four files of 64 MiB", lambda: write_all(4)),
         ],
         rounds=3,
     )

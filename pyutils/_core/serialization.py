@@ -50,6 +50,8 @@ class DamagedCheckpointError(RuntimeError):
         damaged
     """
 
+    __module__ = "pyutils"
+
 
 def save_atomically(obj: object, path: StrPath, *args: Any, **kwargs: Any) -> None:
     """``torch.save`` to a path, atomically."""

@@ -180,12 +180,12 @@ class MetricLogger:
             for index, sink in enumerate(sinks):
                 sink.load_state_dict(state["sinks"][index])
 
-    def load_rank_states(self, states: list[dict[str, Any]]) -> None:
+    def load_rank_states(self, states: list[dict[str, Any]], group: Group = None) -> None:
         """Restore what another number of ranks saved, so that each value still counts once."""
-        own = states[get_rank() if get_rank() < len(states) else 0]
+        own = states[get_rank(group) if get_rank(group) < len(states) else 0]
         meters, saved = dict(own["meters"]), [state["meters"] for state in states]
         for name in dict.fromkeys(n for rank in saved for n in rank if "since" in rank[n]):
-            meters[name] = reshard([rank.get(name) for rank in saved])
+            meters[name] = reshard([rank.get(name) for rank in saved], group)
         self.load_state_dict({**own, "meters": meters})
 
     def __getattr__(self, name: str) -> Any:

@@ -148,9 +148,9 @@ class SmoothedValue:
         self._pooled_over = state.get("pooled_over")
         self._total, self._count = since
 
-    def load_rank_states(self, states: list[dict[str, Any]]) -> None:
+    def load_rank_states(self, states: list[dict[str, Any]], group: Group = None) -> None:
         """Restore what another number of ranks saved, so that each value still counts once."""
-        self.load_state_dict(reshard(states))
+        self.load_state_dict(reshard(states, group))
 
     def __str__(self) -> str:
         try:
@@ -205,9 +205,9 @@ class SmoothedValue:
         self._total, self._count = 0.0, 0
 
 
-def reshard(states: Sequence[dict[str, Any] | None]) -> dict[str, Any]:
+def reshard(states: Sequence[dict[str, Any] | None], group: Group) -> dict[str, Any]:
     """Return this rank's state, given each saved rank's, or None where it had no such meter."""
-    own = list(filter(None, states[get_rank() :: get_world_size()]))
+    own = list(filter(None, states[get_rank(group) :: get_world_size(group)]))
     since = [sum(state["since"][index] for state in own) for index in range(2)]
     return {**(own or list(filter(None, states)))[0], "since": since}
 
