@@ -12,10 +12,18 @@ _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
 def as_numpy(obj: Any) -> Any:
-    """Convert every leaf of nested sequences and mappings to an array, in lists and dicts.
+    """Convert every leaf of nested sequences and mappings to an array.
 
-    A CPU tensor shares memory with its array. Floats that numpy lacks, such as bfloat16, become
-    float32. Strings and bytes are leaves.
+    Args:
+        obj: Tensors or other values. Strings and bytes are leaves, and a DTensor raises.
+
+    Returns:
+        Arrays, in lists and dicts. A CPU tensor shares memory with its array, and floats that
+        NumPy lacks, such as bfloat16, become float32.
+
+    Example:
+        >>> pyutils.as_numpy({"logits": torch.ones(2, dtype=torch.bfloat16)})
+        {'logits': array([1., 1.], dtype=float32)}
     """
     if isinstance(obj, torch.Tensor):
         if type(obj) is not torch.Tensor and is_dtensor(obj):

@@ -27,7 +27,18 @@ _SIZE_LIMIT = re.compile(
 
 
 def is_oom_error(error: BaseException) -> bool:
-    """Return whether ``error`` means that the host or a device ran out of memory."""
+    """Recognize a failed allocation by torch, a GPU's driver or one of its libraries.
+
+    Args:
+        error: Any exception, also one that ``torch.compile`` has wrapped.
+
+    Returns:
+        Whether the host or a device ran out of memory.
+
+    Example:
+        >>> pyutils.is_oom_error(RuntimeError("CUDA error: out of memory"))
+        True
+    """
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True
     return _says(_OUT_OF_MEMORY, error) or _wraps(is_oom_error, error)

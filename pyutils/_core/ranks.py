@@ -33,17 +33,47 @@ def is_enabled() -> bool:
 
 
 def get_world_size(group: Group = None) -> int:
-    """Return the number of ranks, or 1 with no process group."""
+    """Count the ranks.
+
+    Args:
+        group: A process group, by default all the ranks.
+
+    Returns:
+        Its size, or 1 with no process group.
+
+    Example:
+        >>> pyutils.get_world_size()
+        1
+    """
     return torch.distributed.get_world_size(group) if is_enabled() else 1
 
 
 def get_rank(group: Group = None) -> int:
-    """Return this process's rank, or 0 with no process group."""
+    """Find this process's place among the ranks.
+
+    Args:
+        group: A process group, by default all the ranks.
+
+    Returns:
+        Its rank there, or 0 with no process group.
+
+    Example:
+        >>> pyutils.get_rank()
+        0
+    """
     return torch.distributed.get_rank(group) if is_enabled() else 0
 
 
 def is_main_process() -> bool:
-    """Return whether this is rank 0."""
+    """Choose the one process that logs and saves.
+
+    Returns:
+        Whether this is rank 0.
+
+    Example:
+        >>> pyutils.is_main_process()
+        True
+    """
     return get_rank() == 0
 
 
