@@ -44,6 +44,11 @@ BATCH_NORM_BASE = nn.modules.batchnorm._BatchNorm
 # Makes a storage in shared memory with no copy.
 new_shared_storage = torch.UntypedStorage._new_shared
 foreach_lerp_ = torch._foreach_lerp_
+# The two that a tensor subclass needs.
+tensor_without_storage = Tensor._make_wrapper_subclass
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+# `torch.compiler.disable`, which imports dynamo only when the function is called.
+disable_dynamo = torch._disable_dynamo
 foreach_copy_ = torch._foreach_copy_
 # A clone that shares its memory until either side is written.
 copy_on_write = getattr(torch, "_lazy_clone", torch.clone)
@@ -119,9 +124,16 @@ def autograd_would_notice_overwrite(tensor: Tensor) -> bool:
     return True
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling ``module`` may run more than its ``forward``."""
-    return any(getattr(module, table) for table in _HOOK_TABLES)
+def count_hooks(module: nn.Module) -> int:
+    """How many hooks a call of ``module`` may run beside its ``forward``."""
+    return sum([len(getattr(module, table)) for table in _HOOK_TABLES])
+
+
+def autograd_state() -> tuple[bool, Any]:
+    """Whether gradients are on, and any hooks through which tensors are saved for backward."""
+    if torch.compiler.is_compiling() or not _KNOWS_SAVED_TENSORS:
+        return torch.is_grad_enabled(), None
+    return torch.is_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def non_persistent_buffers(module: nn.Module) -> set[str]:

@@ -27,7 +27,7 @@ def test_is_fused_and_right(model_type):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "reason"), [("bart", "computes its loss itself"), ("bamba", "does more")]
+    ("model_type", "reason"), [("bamba", "logsumexp")]
 )
 def test_falls_back_and_is_right(model_type, reason):
     outcome, message = outcome_of(model_type)

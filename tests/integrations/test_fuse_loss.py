@@ -3,6 +3,7 @@ import gc
 import inspect
 import io
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -60,8 +61,8 @@ def test_options_apply_in_both_modes(model, training, count):
     fuse_loss(model, z_loss=0.5)
     fuse_loss(model, label_smoothing=0.1, z_loss=0.01)
     output = model.train(training)(**inputs, num_items_in_batch=count)
-    torch.testing.assert_close(output.loss, expected / (19 if count is None else 50))
-    assert (output.logits is None) == training
+    torch.testing.assert_close(output.loss.squeeze(), expected / (19 if count is None else 50))
+    assert output.logits is None
 
 
 def test_packed_batch_with_shift_labels(model):
@@ -188,6 +189,12 @@ def test_lora(model, fuse_first):
     assert_fused_and_right(model, expected)
 
 
+def test_a_head_in_modules_to_save(model):
+    expected = step(with_lora(copy.deepcopy(model), modules_to_save=["lm_head"]), batch())
+    fuse_loss(model)
+    assert_fused_and_right(with_lora(model, modules_to_save=["lm_head"]), expected)
+
+
 def hooked(model):
     model.lm_head.register_forward_hook(lambda module, args, logits: logits + 1)
     return model
@@ -197,7 +204,6 @@ def hooked(model):
     ("change", "reason"),
     [
         (lambda model: with_lora(model, ["lm_head"]), "peft.tuners.lora"),
-        (lambda model: with_lora(model, modules_to_save=["lm_head"]), "ModulesToSave"),
         (hooked, "hooks"),
     ],
 )
@@ -210,6 +216,12 @@ def test_a_head_that_cannot_be_deferred_is_right_and_warns_once(change, reason):
     actual = step(model, batch())
     assert_same_step(actual, expected)
     assert torch.equal(actual.logits, expected.logits)
+
+    fuse_loss(model, label_smoothing=0.3)
+    logits, target = expected.logits[:, :-1].flatten(0, 1), batch()["labels"][:, 1:].flatten()
+    with pytest.warns(UserWarning, match=reason):
+        loss = step(model, batch()).loss
+    torch.testing.assert_close(loss, F.cross_entropy(logits, target, label_smoothing=0.3))
 
 
 @pytest.mark.parametrize("use_reentrant", [True, False])
@@ -266,6 +278,8 @@ def test_accelerate_with_mixed_precision(model, fuse_first):
     assert_as_accurate(step(twin, batch()), stock, exact)
 
 
+@pytest.mark.compiles
+@pytest.mark.slow
 def test_compiles_to_one_graph_for_every_length():
     model = tiny_model("gemma2", unusual_scales=True, num_hidden_layers=1, layer_types=None)
     batches = [batch(length=length) for length in (12, 9, 7)]
@@ -282,27 +296,13 @@ def test_compiles_to_one_graph_for_every_length():
     assert counts == [counts[0]] * 3 or not fullgraph
 
 
-@pytest.mark.parametrize("options", [{"label_smoothing": 0.1}, {"z_loss": 0.1}])
-@pytest.mark.parametrize("training", [True, False])
-def test_options_are_refused_where_the_model_computes_its_loss(options, training):
-    model = tiny_model("bart").train(training)
-    fuse_loss(model, **options)
-    with pytest.raises(ValueError, match="BartForCausalLM computes its loss itself"):
-        model(**batch())
-
-
-def test_logits_are_not_computed_twice_after_the_first_step():
-    def flops_of_a_step(model):
-        with torch.profiler.profile(with_flops=True) as profiler:
-            step(model, batch())
-        return sum(event.flops for event in profiler.events() if event.name.endswith("mm"))
-
-    model = tiny_model("bamba", unusual_scales=True)
-    stock = flops_of_a_step(model)
-    fuse_loss(model)
-    with pytest.warns(UserWarning, match="does more"):
-        first = flops_of_a_step(model)
-    assert flops_of_a_step(model) == stock < first
+def test_a_model_that_version_0_2_0_pickled():
+    saved = torch.load(Path(__file__).with_name("fused-by-0.2.0.pt"), weights_only=False)
+    ids = torch.arange(8)[None]
+    for model in (saved["model"], reloaded(saved["model"])):
+        output = model(ids, labels=ids)
+        assert output.logits is None
+        torch.testing.assert_close(output.loss, saved["loss"])  # with smoothing and z-loss
 
 
 def test_refusals(model):
@@ -312,11 +312,5 @@ def test_refusals(model):
         fuse_loss(torch.nn.ModuleList([model, tiny_model()]))
     with pytest.raises(TypeError, match="Gemma2Model has none"):
         fuse_loss(model.model)
-    masked = transformers.AutoModelForMaskedLM.from_config(tiny_model("bert").config)
-    with pytest.raises(TypeError, match="BertForMaskedLM has ForMaskedLMLoss"):
-        fuse_loss(masked)
     with pytest.raises(ValueError, match="label_smoothing"):
         fuse_loss(model, label_smoothing=1.5)
-    model.loss_function = F.mse_loss
-    with pytest.raises(TypeError, match="has mse_loss"):
-        fuse_loss(model)

@@ -1,4 +1,4 @@
-"""Tiny models of any causal architecture, batches for them, and the result of one step."""
+"""Tiny models of any architecture, batches for them, and the result of one step."""
 
 import re
 from typing import Any, NamedTuple
@@ -30,6 +30,7 @@ SIZES = {
     r"(out|downsample)_hidden_size|hidden_size_global": WIDTH,
     r"encoder_hash_byte_group_vocab|num_position_embeddings": 16,
     r"num_kv_shared_layers": 0,
+    r"num_mel_bins|input_feat_per_channel|max_source_positions": 16,
     r"max_position_embeddings|n_positions|max_seq_len": 64,
 }
 SCALES = r".*(logit.*(scal|cap|multiplier)|lm_head_multiplier|z_loss_coef).*"
@@ -63,6 +64,7 @@ EXTRAS = {
     "hunyuan_v1_moe": {"head_dim": 16},
     "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "longformer": {"attention_window": 4},
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_attention_heads": 4},
     "ministral": {"head_dim": 16},
@@ -89,18 +91,22 @@ class Step(NamedTuple):
     gradients: dict[str, torch.Tensor]
 
 
-def tiny_model(model_type="llama", unusual_scales=False, **settings):
+def tiny_model(model_type="llama", unusual_scales=False, auto=AutoModelForCausalLM, **settings):
     """In training mode. The weights are large enough for a wrong scale or cap to show."""
     options = _shrunk(CONFIG_MAPPING[model_type](), unusual_scales)
+    if auto is not AutoModelForCausalLM:
+        options.pop("is_decoder", None)
     config = CONFIG_MAPPING[model_type](**options | settings)
     with torch.device("meta"):
-        size = sum(p.numel() for p in AutoModelForCausalLM.from_config(config).parameters())
+        size = sum(p.numel() for p in auto.from_config(config).parameters())
     assert size < MOST_PARAMETERS, f"{size} parameters"
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config).float()
+    model = auto.from_config(config).float()
     if isinstance(head := model.get_output_embeddings(), torch.nn.Linear):
         for parameter in head.parameters():
             torch.nn.init.normal_(parameter, std=0.3)
+    if hasattr(model, "final_logits_bias"):
+        model.final_logits_bias.normal_()
     return model.train()
 
 
@@ -120,6 +126,8 @@ def _shrunk(config, unusual_scales):
             options.update({name: sizes[0]} if sizes else {})
         elif "layer" in name and isinstance(value, list) and value and isinstance(value[0], str):
             options[name] = (list(dict.fromkeys(value)) * LAYERS)[:LAYERS]
+    if config.is_encoder_decoder:
+        options |= {"decoder_start_token_id": 1, "pad_token_id": 1}
     return options | EXTRAS.get(config.model_type, {})
 
 
@@ -134,9 +142,10 @@ def batch(rows=2, length=12, seed=0):
 def step(model, inputs):
     model.zero_grad()
     torch.manual_seed(0)  # for dropout
-    output = model(**inputs, use_cache=False)
+    output = model(**{"use_cache": False, **inputs})
     output.loss.backward()
     gradients = [(name, p.grad) for name, p in model.named_parameters() if p.grad is not None]
+    gradients = [(name, gradient) for name, gradient in gradients if gradient.numel()]
     return Step(output.loss.detach(), output.logits, dict(gradients))
 
 
