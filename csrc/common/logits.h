@@ -65,6 +65,12 @@ PYUTILS_INLINE CappedLogit<V> apply_softcap(V logit, V cap, V inverse_cap) {
   return {cap * unit, V(1) - unit * unit};
 }
 
+// The same slope, from the logit after the softcap.
+template <class V>
+PYUTILS_INLINE V softcap_slope(V capped, V cap, V inverse_cap) {
+  return ((cap - capped) * inverse_cap) * ((cap + capped) * inverse_cap);
+}
+
 // log(total) for a sum of exp(x - max), given its excess over the 1 that the largest class adds.
 // A total of 0, from a row of -inf, has no softmax.
 template <class V>

@@ -11,14 +11,14 @@ namespace pyutils::cuda {
 inline constexpr int kNone = -1;
 
 enum class Access {
-  Packed,  // all the arrays are contiguous, and their packs line up
-  Skewed,  // the same, but the packs that are read lie between those that are written
-  Single,  // any strides, an element at a time
+  Packed,      // all the arrays are contiguous, and their packs line up
+  Misaligned,  // the same, but the input is aligned unlike the output
+  Scalar,      // any strides, an element at a time
 };
 
 // The indices of a batch: those of `Packs` packs, with `Lanes` neighbouring elements in each.
 template <int Packs, int Lanes>
-struct Places {
+struct Indices {
   static constexpr int kPacks = Packs;
   static constexpr int kLanes = Lanes;
   static constexpr int kCount = Packs * Lanes;
@@ -29,21 +29,21 @@ struct Places {
     return (array + starts[k / Lanes])[k % Lanes];
   }
 
-  // For the index that walk_batches() keeps out of packs, so their code need not look for it.
-  PYUTILS_DEVICE bool is_special(int k, int special) const {
-    return Lanes == 1 && starts[k] == special;
+  // walk_batches() keeps the target out of packs, so their code need not look for it.
+  PYUTILS_DEVICE bool is_target(int k, int target) const {
+    return Lanes == 1 && starts[k] == target;
   }
 
   template <int Count>
-  PYUTILS_DEVICE Places<Count, Lanes> slice(int first) const {
-    Places<Count, Lanes> some;
+  PYUTILS_DEVICE Indices<Count, Lanes> slice(int first) const {
+    Indices<Count, Lanes> result;
 #pragma unroll
-    for (int k = 0; k < Count; ++k) some.starts[k] = starts[first + k];
-    return some;
+    for (int k = 0; k < Count; ++k) result.starts[k] = starts[first + k];
+    return result;
   }
 };
 
-// What was loaded from some Places. It stays packed until it is used, which saves registers.
+// What was loaded from some Indices. It stays packed until it is used, which saves registers.
 template <class T, int Packs, int Lanes>
 struct Batch {
   using V = Accumulator<T>;
@@ -55,63 +55,63 @@ struct Batch {
 
   template <int Count>
   PYUTILS_DEVICE Batch<T, Count, Lanes> slice(int first) const {
-    Batch<T, Count, Lanes> some;
+    Batch<T, Count, Lanes> result;
 #pragma unroll
-    for (int k = 0; k < Count; ++k) some.packs[k] = packs[first + k];
-    return some;
+    for (int k = 0; k < Count; ++k) result.packs[k] = packs[first + k];
+    return result;
   }
 };
 
-// Calls use(places, batches...) on up to eight elements at a time. A whole batch, unpacked, would
+// Calls use(indices, batches...) on up to eight elements at a time. A whole batch, unpacked, would
 // not fit in the registers.
 template <int Packs, int Lanes, class Use, class... Batches>
-PYUTILS_DEVICE void in_slices(Use use, const Places<Packs, Lanes>& places,
+PYUTILS_DEVICE void in_slices(Use use, const Indices<Packs, Lanes>& indices,
                               const Batches&... batches) {
   constexpr int kStep = Packs < 8 / Lanes ? Packs : 8 / Lanes;
 #pragma unroll
   for (int first = 0; first < Packs; first += kStep) {
-    use(places.template slice<kStep>(first), batches.template slice<kStep>(first)...);
+    use(indices.template slice<kStep>(first), batches.template slice<kStep>(first)...);
   }
 }
 
 // Evenly spaced elements, such as some classes of a row.
 template <class T, Access A>
-struct Run {
+struct ArrayView {
   T* data;
   int64_t stride = 1;
 
-  PYUTILS_DEVICE T* at(int i) const { return data + (A == Access::Single ? i * stride : i); }
+  PYUTILS_DEVICE T* at(int i) const { return data + (A == Access::Scalar ? i * stride : i); }
 
   template <int Packs, int Lanes>
-  PYUTILS_DEVICE auto read(const Places<Packs, Lanes>& places) const {
+  PYUTILS_DEVICE auto read(const Indices<Packs, Lanes>& indices) const {
     Batch<std::remove_const_t<T>, Packs, Lanes> batch;
 #pragma unroll
     for (int k = 0; k < Packs; ++k) {
-      if constexpr (A == Access::Skewed && Lanes > 1) {
-        batch.packs[k] = load_unaligned<Lanes>(at(places.starts[k]));
+      if constexpr (A == Access::Misaligned && Lanes > 1) {
+        batch.packs[k] = load_unaligned<Lanes>(at(indices.starts[k]));
       } else {
-        batch.packs[k] = load<Lanes>(at(places.starts[k]));
+        batch.packs[k] = load<Lanes>(at(indices.starts[k]));
       }
     }
     return batch;
   }
 
   template <int Packs, int Lanes>
-  PYUTILS_DEVICE void write(const Places<Packs, Lanes>& places,
+  PYUTILS_DEVICE void write(const Indices<Packs, Lanes>& indices,
                             const Batch<T, Packs, Lanes>& batch) const {
 #pragma unroll
-    for (int k = 0; k < Packs; ++k) store(at(places.starts[k]), batch.packs[k]);
+    for (int k = 0; k < Packs; ++k) store(at(indices.starts[k]), batch.packs[k]);
   }
 
   template <int Packs, int Lanes, class V>
-  PYUTILS_DEVICE void write(const Places<Packs, Lanes>& places,
+  PYUTILS_DEVICE void write(const Indices<Packs, Lanes>& indices,
                             const V (&values)[Packs * Lanes]) const {
 #pragma unroll
     for (int k = 0; k < Packs; ++k) {
       V lanes[Lanes];
 #pragma unroll
       for (int lane = 0; lane < Lanes; ++lane) lanes[lane] = values[k * Lanes + lane];
-      store(at(places.starts[k]), lanes);
+      store(at(indices.starts[k]), lanes);
     }
   }
 };
@@ -122,47 +122,47 @@ template <int Packs, int Lanes, class Visit>
 PYUTILS_DEVICE void visit_packs(int next, int step, int end, int gap, Visit visit) {
 #pragma unroll 1
   for (; next < end - (Packs - 1) * step; next += Packs * step) {
-    Places<Packs, Lanes> places;
+    Indices<Packs, Lanes> indices;
 #pragma unroll
     for (int k = 0; k < Packs; ++k) {
       const int start = next + k * step;
-      places.starts[k] = Lanes > 1 && start == gap ? end : start;
+      indices.starts[k] = Lanes > 1 && start == gap ? end : start;
     }
-    visit(places);
+    visit(indices);
   }
   if constexpr (Packs > 1) visit_packs<(Packs + 3) / 4, Lanes>(next, step, end, gap, visit);
 }
 
 inline constexpr int kPacksInBatch = 4;
 template <class T>
-inline constexpr int kSinglesInBatch = sizeof(T) < 8 ? 8 : 4;
+inline constexpr int kScalarsInBatch = sizeof(T) < 8 ? 8 : 4;
 
-// Calls visit(places) so that the team covers [0, count) once, up to `Packs` packs at a time.
+// Calls visit(indices) so that the team covers [0, count) once, up to `Packs` packs at a time.
 // Packs start where those of `aligned` do. Elements come singly in the head, in the tail, and in
-// the pack that holds `special`, if there is one.
+// the pack that holds `target`, unless that is kNone.
 template <Access A, int Lanes, int Packs = kPacksInBatch, class T, class Visit>
-PYUTILS_DEVICE void walk_batches(Member member, int count, const T* aligned, int special,
+PYUTILS_DEVICE void walk_batches(Member member, int count, const T* aligned, int target,
                                  Visit visit) {
-  if constexpr (A == Access::Single) {
-    visit_packs<kSinglesInBatch<T>, 1>(member.rank, member.team_size, count, kNone, visit);
+  if constexpr (A == Access::Scalar) {
+    visit_packs<kScalarsInBatch<T>, 1>(member.rank, member.team_size, count, kNone, visit);
   } else {
-    // A skewed load is two loads, which reach up to a pack before and after its own elements.
-    constexpr int kMargin = A == Access::Skewed ? Lanes : 0;
+    // A misaligned load is two loads, which reach up to a pack before and after its own elements.
+    constexpr int kMargin = A == Access::Misaligned ? Lanes : 0;
     const int first_pack = head_length<Lanes>(aligned) + kMargin;
     const int head = first_pack < count ? first_pack : count;
     const int room = count - head - kMargin;
     const int tail = head + (room > 0 ? room / Lanes * Lanes : 0);
-    const bool breaks_pack = special >= head && special < tail;
-    const int gap = breaks_pack ? special - (special - head) % Lanes : kNone;
-    const int broken = breaks_pack ? Lanes : 0;
+    const bool breaks_pack = target >= head && target < tail;
+    const int gap = breaks_pack ? target - (target - head) % Lanes : kNone;
+    const int unpacked = breaks_pack ? Lanes : 0;
 
     const int edges = head + (count - tail);
 #pragma unroll 1
-    for (int k = member.rank; k < edges + broken; k += member.team_size) {
-      visit(Places<1, 1>{k < head ? k : k < edges ? tail + (k - head) : gap + (k - edges)});
+    for (int k = member.rank; k < edges + unpacked; k += member.team_size) {
+      visit(Indices<1, 1>{k < head ? k : k < edges ? tail + (k - head) : gap + (k - edges)});
     }
-    visit_packs<A == Access::Skewed ? Packs / 2 : Packs, Lanes>(
-        head + member.rank * Lanes, member.team_size * Lanes, tail - broken, gap, visit);
+    visit_packs<A == Access::Misaligned ? Packs / 2 : Packs, Lanes>(
+        head + member.rank * Lanes, member.team_size * Lanes, tail - unpacked, gap, visit);
   }
 }
 

@@ -22,18 +22,21 @@ struct Weight {
 // The weights of a span's classes.
 template <class V>
 struct ClassWeights {
-  PYUTILS_DEVICE ClassWeights(const CrossEntropyInput& args, const Span& span, bool matter = true)
-      : values(matter && args.class_weight ? static_cast<const V*>(args.class_weight) + span.first
-                                           : nullptr),
-        skip_masked(matter && args.skip_masked) {}
+  PYUTILS_DEVICE ClassWeights(const CrossEntropyInput& args, const Span& span,
+                              bool is_enabled = true)
+      : values(is_enabled && args.class_weight
+                   ? static_cast<const V*>(args.class_weight) + span.first
+                   : nullptr),
+        skip_masked(is_enabled && args.skip_masked) {}
 
   // Calls use(weight), where weight(k) is the Weight of a batch's k-th class. The usual case gets a
   // copy of that code in which all are constants.
-  template <class Places, class Stored, class Use>
-  PYUTILS_DEVICE void of_batch(const Places& places, const Stored& stored, Use use) const {
+  template <class Indices, class Stored, class Use>
+  PYUTILS_DEVICE void of_batch(const Indices& indices, const Stored& stored, Use use) const {
     if (!values && !skip_masked) return use([](int) { return Weight<V>{1, true}; });
     use([&](int k) {
-      return Weight<V>{values ? places.pick(values, k) : 1, !(skip_masked && is_masked(stored[k]))};
+      return Weight<V>{values ? indices.pick(values, k) : 1,
+                       !(skip_masked && is_masked(stored[k]))};
     });
   }
 

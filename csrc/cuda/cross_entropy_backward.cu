@@ -20,7 +20,7 @@ PYUTILS_DEVICE V row_scale(const CrossEntropyBackward& args, int64_t row) {
 
 template <class T, Access A>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T>)
-    index_backward_kernel(const CrossEntropyBackward __grid_constant__ args, const Plan plan,
+    index_backward_kernel(const CrossEntropyBackward __grid_constant__ args, const LaunchPlan plan,
                           const Softcap<T> softcap) {
   using V = Accumulator<T>;
   const Member member = plan.teams.member();
@@ -34,23 +34,23 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T>)
   if (unscaled.is_zero()) return write_zeros(member, span.count, grad);
 
   const ClassWeights<V> weights(args, span);
-  const auto write_slice = [&](auto places, auto stored) {
-    weights.of_batch(places, stored, [&](auto weight_of) {
-      write_gradient(grad, places, stored, softcap, [&](int k, V logit) {
-        return where(places.is_special(k, target), row.target,
+  const auto write_slice = [&](auto indices, auto stored) {
+    weights.of_batch(indices, stored, [&](auto weight_of) {
+      write_gradient(grad, indices, stored, softcap, [&](int k, V logit) {
+        return where(indices.is_target(k, target), row.target,
                      class_gradient(row, logit, weight_of(k).in_smoothing()));
       });
     });
   };
-  walk_batches<A, kLanesOf<T>>(member, span.count, grad.data, target, [&](auto places) {
-    in_slices(write_slice, places, logits.read(places));
+  walk_batches<A, kLanesOf<T>>(member, span.count, grad.data, target, [&](auto indices) {
+    in_slices(write_slice, indices, logits.read(indices));
   });
 }
 
 template <class T, class Q, Access A>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, 80>)
-    probability_backward_kernel(const CrossEntropyBackward __grid_constant__ args, const Plan plan,
-                                const Softcap<T> softcap) {
+    probability_backward_kernel(const CrossEntropyBackward __grid_constant__ args,
+                                const LaunchPlan plan, const Softcap<T> softcap) {
   using V = Accumulator<T>;
   constexpr int kLanes = kLanesOf<T, Q>;
   const Member member = plan.teams.member();
@@ -64,32 +64,33 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, 80>)
   if (unscaled.is_zero()) return write_zeros(member, span.count, grad);
 
   const ClassWeights<V> weights(args, span);
-  const auto write_slice = [&](auto places, auto stored, auto probabilities) {
-    weights.of_batch(places, stored, [&](auto weight_of) {
-      write_gradient(grad, places, stored, softcap, [&](int k, V logit) {
+  const auto write_slice = [&](auto indices, auto stored, auto probabilities) {
+    weights.of_batch(indices, stored, [&](auto weight_of) {
+      write_gradient(grad, indices, stored, softcap, [&](int k, V logit) {
         const Weight<V> weight = weight_of(k);
         return class_gradient(row, logit, weight.in_smoothing(), weight.value * probabilities[k]);
       });
     });
   };
   walk_batches<A, kLanes, kPacksInBatch / 2>(
-      member, span.count, grad.data, kNone, [&](auto places) {
-        in_slices(write_slice, places, logits.read(places), targets.read(places));
+      member, span.count, grad.data, kNone, [&](auto indices) {
+        in_slices(write_slice, indices, logits.read(indices), targets.read(indices));
       });
 }
 
 template <class T>
 void backward_from_indices(const CrossEntropyBackward& args, cudaStream_t stream) {
-  dispatch_access<T, Access::Packed, Access::Skewed>(gradient_access<T>(args), [&](auto access) {
-    launch_backward(index_backward_kernel<T, decltype(access)::value>, stream, args,
-                    Softcap<T>(args.softcap));
-  });
+  dispatch_access<T, Access::Packed, Access::Misaligned>(
+      gradient_access<T>(args), [&](auto access) {
+        launch_backward(index_backward_kernel<T, decltype(access)::value>, stream, args,
+                        Softcap<T>(args.softcap));
+      });
 }
 
 template <class T, class Q>
 void backward_from_probabilities(const CrossEntropyBackward& args, cudaStream_t stream) {
   const Access wanted =
-      probabilities_line_up<T, Q>(args) ? gradient_access<T>(args) : Access::Single;
+      probabilities_line_up<T, Q>(args) ? gradient_access<T>(args) : Access::Scalar;
   dispatch_access<T, Access::Packed>(wanted, [&](auto access) {
     launch_backward(probability_backward_kernel<T, Q, decltype(access)::value>, stream, args,
                     Softcap<T>(args.softcap));

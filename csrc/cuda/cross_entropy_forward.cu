@@ -13,10 +13,10 @@ namespace {
 // ones leave little time, so their common cases get kernels of their own.
 enum class Options { Smoothing, Softcap, Any };
 
-// The usual case gets few, so that more threads are resident. Other options need more for the 32
-// logits in a batch of 16-bit packs.
+// The usual case gets few registers, so that more threads are resident. Other options need more for
+// the 32 logits in a batch of 16-bit packs.
 template <class T, Access A, Options O>
-constexpr int kRegisters = sizeof(T) > 2 || A == Access::Single ? 64
+constexpr int kRegisters = sizeof(T) > 2 || A == Access::Scalar ? 64
                            : O == Options::Smoothing            ? 48
                                                                 : 80;
 
@@ -42,19 +42,19 @@ PYUTILS_DEVICE void write_row(const CrossEntropyForward& args, int64_t row,
 
 template <class T, Access A, Options O>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kRegisters<T, A, O>>)
-    index_forward_kernel(const CrossEntropyForward __grid_constant__ args, Plan plan,
+    index_forward_kernel(const CrossEntropyForward __grid_constant__ args, LaunchPlan plan,
                          const Softcap<T> softcap) {
   using V = Accumulator<T>;
   // The softcap leaves few instructions for each batch's own costs, so it takes larger ones.
   constexpr int kPacks = O == Options::Softcap ? 2 * kPacksInBatch : kPacksInBatch;
-  if (A == Access::Packed) plan.teams.interleaved = false;  // so it is; saying so frees a register
-  const bool caps = O == Options::Softcap || (O == Options::Any && softcap.is_on());
+  if (A == Access::Packed) plan.teams.interleaved = false;  // a constant frees a register
+  const bool has_softcap = O == Options::Softcap || (O == Options::Any && softcap.is_on());
   const Member member = plan.teams.member();
   const int64_t row = plan.teams.index();
   // Threads past the last row stay on, since the merge needs the whole block.
   const int64_t target = row < args.rows ? args.target[row] : args.ignore_index;
   const V weight = row < args.rows ? token_weight<V>(args, row) : 0;
-  // Asked for now, so that the end of the row does not wait for them.
+  // Loaded early, so that the end of the row does not wait for them.
   Pack<T, 1> at_target{};
   V target_weight = 0;
   if (member.rank == 0) {
@@ -68,44 +68,45 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, kRegisters<T
   }
 
   RowSummary<V> summary{kLowest<V>, 0, 0, 0, 0};
-  const bool is_whole = summarize_row<A>(args, plan, weight != 0, summary, [&](const Span& span) {
+  const bool is_merged = summarize_row<A>(args, plan, weight != 0, summary, [&](const Span& span) {
     const auto run = span.of<A, const T>(args, args.logits, args.strides);
     const ClassWeights<V> weights(args, span, O == Options::Any);
-    const int special = span.find(target);
+    const int target_index = span.find(target);
     RowSummary<V> part{kLowest<V>, 0, 0, 0, 0};
-    const auto add_slice = [&](auto places, auto stored) {
-      constexpr int n = decltype(places)::kCount;
-      const Capped<T, n> logits(stored, softcap, caps);
-      weights.of_batch(places, stored, [&](auto weight_of) {
+    const auto add_slice = [&](auto indices, auto stored) {
+      constexpr int n = decltype(indices)::kCount;
+      const Capped<T, n> logits(stored, softcap, has_softcap);
+      weights.of_batch(indices, stored, [&](auto weight_of) {
         part.add(add_in_pairs<n>([&](int k) {
           RowSummary<V> one = summarize_class<T>(logits.values[k], part.max, weight_of(k));
-          if (places.is_special(k, special)) one.others = 0;
+          if (indices.is_target(k, target_index)) one.others = 0;
           if (O == Options::Softcap) one.spread = one.weight = 0;
           return one;
         }));
       });
     };
-    walk_batches<A, kLanesOf<T>, kPacks>(member, span.count, run.data, special, [&](auto places) {
-      const auto stored = run.read(places);
-      part.raise_max(raised(part.max, stored.max(), softcap, caps));
-      in_slices(add_slice, places, stored);
-    });
+    walk_batches<A, kLanesOf<T>, kPacks>(
+        member, span.count, run.data, target_index, [&](auto indices) {
+          const auto stored = run.read(indices);
+          part.raise_max(running_max(part.max, stored.max(), softcap, has_softcap));
+          in_slices(add_slice, indices, stored);
+        });
     return part;
   });
-  if (!is_whole || member.rank != 0) return;
+  if (!is_merged || member.rank != 0) return;
 
   RowResult<V> result{};
   if (weight != 0) {
     const V logit = at_target.template at<V>(0);
-    result = finish_row(args, summary, caps ? softcap(logit) : logit, target_weight, weight);
+    result = finish_row(args, summary, has_softcap ? softcap(logit) : logit, target_weight, weight);
   }
   write_row(args, row, result);
 }
 
 template <class T, class Q, Access A>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, 80>)
-    probability_forward_kernel(const CrossEntropyForward __grid_constant__ args, const Plan plan,
-                               const Softcap<T> softcap) {
+    probability_forward_kernel(const CrossEntropyForward __grid_constant__ args,
+                               const LaunchPlan plan, const Softcap<T> softcap) {
   using V = Accumulator<T>;
   constexpr int kLanes = kLanesOf<T, Q>;
   const Member member = plan.teams.member();
@@ -113,15 +114,15 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, 80>)
   const V weight = row < args.rows ? token_weight<V>(args, row) : 0;
 
   ProbabilitySummary<V> summary{{kLowest<V>, 0, 0, 0, 0}, 0, 0};
-  const bool is_whole = summarize_row<A>(args, plan, weight != 0, summary, [&](const Span& span) {
+  const bool is_merged = summarize_row<A>(args, plan, weight != 0, summary, [&](const Span& span) {
     const auto run = span.of<A, const T>(args, args.logits, args.strides);
     const auto targets = span.of<A, const Q>(args, args.probabilities, args.probability_strides);
     const ClassWeights<V> weights(args, span);
     ProbabilitySummary<V> part{{kLowest<V>, 0, 0, 0, 0}, 0, 0};
-    const auto add_slice = [&](auto places, auto stored, auto probabilities) {
-      constexpr int n = decltype(places)::kCount;
+    const auto add_slice = [&](auto indices, auto stored, auto probabilities) {
+      constexpr int n = decltype(indices)::kCount;
       const Capped<T, n> logits(stored, softcap, softcap.is_on());
-      weights.of_batch(places, stored, [&](auto weight_of) {
+      weights.of_batch(indices, stored, [&](auto weight_of) {
         part.add(add_in_pairs<n>([&](int k) {
           const V logit = logits.values[k], max = part.row.max;
           const V wanted = weight_of(k).value * probabilities[k];
@@ -131,15 +132,15 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T, 80>)
       });
     };
     walk_batches<A, kLanes, kPacksInBatch / 2>(
-        member, span.count, run.data, kNone, [&](auto places) {
-          const auto stored = run.read(places);
-          const auto probabilities = targets.read(places);
-          part.raise_max(raised(part.row.max, stored.max(), softcap, softcap.is_on()));
-          in_slices(add_slice, places, stored, probabilities);
+        member, span.count, run.data, kNone, [&](auto indices) {
+          const auto stored = run.read(indices);
+          const auto probabilities = targets.read(indices);
+          part.raise_max(running_max(part.row.max, stored.max(), softcap, softcap.is_on()));
+          in_slices(add_slice, indices, stored, probabilities);
         });
     return part;
   });
-  if (!is_whole || member.rank != 0) return;
+  if (!is_merged || member.rank != 0) return;
   write_row(args, row, weight != 0 ? finish_row(args, summary, weight) : RowResult<V>{});
 }
 
@@ -154,11 +155,11 @@ void forward_to_indices(const CrossEntropyForward& args, cudaStream_t stream) {
     const bool smooths = args.smoothing != 0;
     if (args.softcap == 0 && !(smooths && (args.class_weight || args.skip_masked))) {
       return run(packed ? index_forward_kernel<T, Access::Packed, Options::Smoothing>
-                        : index_forward_kernel<T, Access::Single, Options::Smoothing>);
+                        : index_forward_kernel<T, Access::Scalar, Options::Smoothing>);
     }
     if (packed && !smooths) return run(index_forward_kernel<T, Access::Packed, Options::Softcap>);
   }
-  dispatch_access<T, Access::Packed>(packed ? Access::Packed : Access::Single, [&](auto access) {
+  dispatch_access<T, Access::Packed>(packed ? Access::Packed : Access::Scalar, [&](auto access) {
     run(index_forward_kernel<T, decltype(access)::value, Options::Any>);
   });
 }
@@ -166,7 +167,7 @@ void forward_to_indices(const CrossEntropyForward& args, cudaStream_t stream) {
 template <class T, class Q>
 void forward_to_probabilities(const CrossEntropyForward& args, cudaStream_t stream) {
   const bool packed = probabilities_line_up<T, Q>(args);
-  dispatch_access<T, Access::Packed>(packed ? Access::Packed : Access::Single, [&](auto access) {
+  dispatch_access<T, Access::Packed>(packed ? Access::Packed : Access::Scalar, [&](auto access) {
     launch_forward(probability_forward_kernel<T, Q, decltype(access)::value>, stream, args,
                    Softcap<T>(args.softcap));
   });

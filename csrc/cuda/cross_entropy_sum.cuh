@@ -9,7 +9,8 @@ namespace pyutils::cuda {
 
 inline constexpr int64_t kGroupRows = 8192;
 
-// 0 for a row that does not count. That includes one with a bad target, which is so never an index.
+// 0 for a row that does not count. That includes a bad target, so that it is never used as an
+// index.
 template <class V>
 PYUTILS_DEVICE V token_weight(const CrossEntropyForward& args, int64_t row) {
   if (args.target) {

@@ -1,4 +1,4 @@
-// Says why the kernels cannot run on a device, before a launch fails with less to say.
+// Says why the kernels cannot run on a device, in more detail than a failed launch would.
 #include "cuda/kernels.h"
 
 namespace pyutils::cuda {

@@ -67,7 +67,7 @@ PYUTILS_DEVICE void with_access(const A* a, const B* b, Body body) {
   if (head_length<Lanes>(a) == head_length<Lanes>(b)) {
     body(std::integral_constant<Access, Access::Packed>{});
   } else {
-    body(std::integral_constant<Access, Access::Single>{});
+    body(std::integral_constant<Access, Access::Scalar>{});
   }
 }
 
@@ -87,15 +87,15 @@ PYUTILS_DEVICE void update_chunk(Member member, const EmaTable& table, Chunk chu
 
   with_access<kLanes>(average, source, [&](auto access) {
     constexpr Access A = decltype(access)::value;
-    walk_batches<A, kLanes, kBatch>(member, chunk.count, average, kNone, [&](auto places) {
-      constexpr int n = decltype(places)::kCount;
-      const auto sources = Run<const Source, A>{source}.read(places);
-      const auto update = [&](Run<Average, A> run, V weight) {
-        const auto averages = run.read(places);
+    walk_batches<A, kLanes, kBatch>(member, chunk.count, average, kNone, [&](auto indices) {
+      constexpr int n = decltype(indices)::kCount;
+      const auto sources = ArrayView<const Source, A>{source}.read(indices);
+      const auto update = [&](ArrayView<Average, A> run, V weight) {
+        const auto averages = run.read(indices);
         V values[n];
 #pragma unroll
         for (int k = 0; k < n; ++k) values[k] = ema_step<V>(averages[k], sources[k], weight);
-        run.write(places, values);
+        run.write(indices, values);
       };
       // Outside the loop, so that the usual lone average is loaded together with its source.
       update({average}, last_weight);
@@ -110,19 +110,10 @@ PYUTILS_DEVICE void update_chunk(Member member, const EmaTable& table, Chunk chu
 PYUTILS_DEVICE void copy_chunk(Member member, uint8_t* to, const uint8_t* from, int count) {
   with_access<kPackBytes>(to, from, [&](auto access) {
     constexpr Access A = decltype(access)::value;
-    walk_batches<A, kPackBytes, 1>(member, count, to, kNone, [&](auto places) {
-      Run<uint8_t, A>{to}.write(places, Run<const uint8_t, A>{from}.read(places));
+    walk_batches<A, kPackBytes, 1>(member, count, to, kNone, [&](auto indices) {
+      ArrayView<uint8_t, A>{to}.write(indices, ArrayView<const uint8_t, A>{from}.read(indices));
     });
   });
-}
-
-// dispatch_floating for device code, which cannot throw.
-template <class Body>
-PYUTILS_DEVICE void with_storage_type(DType dtype, Body body) {
-  if (dtype == DType::Float32) return body(float{});
-  if (dtype == DType::BFloat16) return body(BFloat16{});
-  if (dtype == DType::Float16) return body(Float16{});
-  body(double{});
 }
 
 __global__ void __launch_bounds__(kThreads) ema_kernel(const EmaTable __grid_constant__ table) {

@@ -24,27 +24,27 @@ struct Capped {
 // The larger of a running maximum and a stored logit after any softcap. That keeps the logits in
 // order, so a batch's largest can be found while they are packed.
 template <class T, class V>
-PYUTILS_DEVICE V raised(V max, V stored, const Softcap<T>& softcap, bool is_on) {
+PYUTILS_DEVICE V running_max(V max, V stored, const Softcap<T>& softcap, bool is_on) {
   return std::fmax(max, is_on ? softcap(stored) : stored);
 }
 
 // Writes gradient(k, logit), which is with respect to the logit after any softcap, for a batch.
-template <class T, Access A, class Places, class Stored, class Gradient>
-PYUTILS_DEVICE void write_gradient(const Run<T, A>& grad, const Places& places,
+template <class T, Access A, class Indices, class Stored, class Gradient>
+PYUTILS_DEVICE void write_gradient(const ArrayView<T, A>& grad, const Indices& indices,
                                    const Stored& stored, const Softcap<T>& softcap,
                                    Gradient gradient) {
-  Accumulator<T> values[Places::kCount];
+  Accumulator<T> values[Indices::kCount];
   if (softcap.is_on()) {
 #pragma unroll
-    for (int k = 0; k < Places::kCount; ++k) {
+    for (int k = 0; k < Indices::kCount; ++k) {
       const auto capped = softcap.with_slope(stored[k]);
       values[k] = gradient(k, capped.value) * capped.slope;
     }
   } else {
 #pragma unroll
-    for (int k = 0; k < Places::kCount; ++k) values[k] = gradient(k, stored[k]);
+    for (int k = 0; k < Indices::kCount; ++k) values[k] = gradient(k, stored[k]);
   }
-  grad.write(places, values);
+  grad.write(indices, values);
 }
 
 }  // namespace pyutils::cuda

@@ -21,6 +21,15 @@ inline constexpr int kPackBytes = 16;
 template <class... T>
 inline constexpr int kLanesOf = kPackBytes / std::max({sizeof(T)...});
 
+// dispatch_floating for device code, which cannot throw.
+template <class Body>
+PYUTILS_DEVICE void with_storage_type(DType dtype, Body body) {
+  if (dtype == DType::Float32) return body(float{});
+  if (dtype == DType::BFloat16) return body(BFloat16{});
+  if (dtype == DType::Float16) return body(Float16{});
+  body(double{});
+}
+
 // The number of elements before the first at which a pack can start.
 template <int Lanes, class T>
 PYUTILS_DEVICE int head_length(const T* data) {

@@ -18,6 +18,15 @@ PYUTILS_DEVICE float quick_exp2(float x) {
 #endif
 }
 
+PYUTILS_DEVICE float quick_log2(float x) {
+#ifdef __CUDA_ARCH__
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return std::log2(x);
+#endif
+}
+
 PYUTILS_DEVICE float quick_reciprocal(float x) {
 #ifdef __CUDA_ARCH__
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -53,14 +62,16 @@ class Softcap {
 
   PYUTILS_DEVICE V operator()(V logit) const { return with_slope(logit).value; }
 
+  PYUTILS_DEVICE V slope(V capped) const { return softcap_slope(capped, cap, inverse_cap); }
+
   // Both passes must get the same bits, or a low temperature would magnify their difference.
   PYUTILS_DEVICE CappedLogit<V> with_slope(V logit) const {
     if constexpr (sizeof(T) > 2) {
-      const auto [value, slope] = apply_softcap(logit, cap, inverse_cap);
-      return {value + 0, slope};  // rounded here, not fused with whatever comes next
+      const CappedLogit<V> capped = apply_softcap(logit, cap, inverse_cap);
+      return {capped.value + 0, capped.slope};  // rounded here, not fused with whatever comes next
     } else {
       const float value = quickly(logit);
-      return {value, ((cap - value) * inverse_cap) * ((cap + value) * inverse_cap)};
+      return {value, slope(value)};
     }
   }
 

@@ -12,7 +12,7 @@ namespace pyutils::cuda {
 
 // Enough for a row's set-up and merge to cost little beside its reading.
 inline constexpr int64_t kLoadsPerThread = 32;
-// About what a large GPU holds at once. It is not asked, so that results depend on no device.
+// About what a large GPU holds at once. A constant, so that results do not depend on the device.
 inline constexpr int64_t kThreadsToFillDevice = 128 * 1024;
 inline constexpr int64_t kMaxParts = 65535;  // the limit of gridDim.y
 
@@ -28,10 +28,10 @@ template <class T, int Registers = 64>
 inline constexpr int kResidentBlocks =
     std::min(65536 / kBlockThreads / (sizeof(T) == 8 ? 128 : Registers), int{kMaxResidentBlocks});
 
-// Hides how a pointer to global memory was made. The compiler would keep its base and offset apart,
-// and add them again at every access.
+// An optimisation barrier for a pointer to global memory. The compiler would keep its base and
+// offset apart, and add them again at every access.
 template <class T>
-PYUTILS_DEVICE T* settled(T* pointer) {
+PYUTILS_DEVICE T* opaque_pointer(T* pointer) {
 #ifdef __CUDA_ARCH__
   asm("" : "+l"(pointer));
   __builtin_assume(__isGlobal(pointer));
@@ -46,9 +46,10 @@ struct Span {
   int count;
 
   template <Access A, class T, class Void>
-  PYUTILS_DEVICE Run<T, A> of(const Logits& args, Void* data, const RowStrides& strides) const {
+  PYUTILS_DEVICE ArrayView<T, A> of(const Logits& args, Void* data,
+                                    const RowStrides& strides) const {
     const int64_t offset = args.row_offset(row, strides) + first * strides.classes;
-    return {settled(static_cast<T*>(data) + offset), strides.classes};
+    return {opaque_pointer(static_cast<T*>(data) + offset), strides.classes};
   }
 
   // Where a class of the row lies in this span, or kNone.
@@ -57,7 +58,7 @@ struct Span {
   }
 };
 
-struct Plan {
+struct LaunchPlan {
   Teams teams;
   int parts;
   int part_classes;     // in each part but the last
@@ -75,7 +76,7 @@ struct Plan {
   }
 };
 
-// A row's length in packs. Single elements come in batches twice as long, so two count as one.
+// A row's length in packs. Scalars come in batches twice as long, so two count as one.
 inline int64_t loads_per_row(const Logits& args, const RowStrides& strides) {
   return ceil_div(args.classes, strides.classes == 1 ? kPackBytes / element_size(args.dtype) : 2);
 }
@@ -85,11 +86,11 @@ inline int64_t loads_per_row(const Logits& args, const RowStrides& strides) {
 inline Teams plan_teams(const Logits& args, const RowStrides& strides, int64_t parts) {
   const int64_t row_stride = args.inner > 1 ? strides.inner : strides.outer;
   const bool along_rows = strides.classes == 1 || strides.classes < row_stride;
-  const int64_t rows_abreast = along_rows ? 1 : std::min<int64_t>(args.rows, kWarpSize);
+  const int64_t adjacent_rows = along_rows ? 1 : std::min<int64_t>(args.rows, kWarpSize);
   const int64_t loads = ceil_div(loads_per_row(args, strides), parts);
 
   Teams teams{0, !along_rows};
-  for (; teams.per_block() >= 2 * rows_abreast && 2 * teams.size() <= loads; ++teams.size_bits) {
+  for (; teams.per_block() >= 2 * adjacent_rows && 2 * teams.size() <= loads; ++teams.size_bits) {
     const bool fills_device = args.rows * parts * teams.size() >= kThreadsToFillDevice;
     const bool reads_part_of_a_line = along_rows && teams.size() * kPackBytes < 128;
     if (loads <= teams.size() * kLoadsPerThread && fills_device && !reads_part_of_a_line) break;
@@ -98,7 +99,7 @@ inline Teams plan_teams(const Logits& args, const RowStrides& strides, int64_t p
 }
 
 // Parts are equal, bar the last, and start on cache lines if the row does.
-inline Plan plan_parts(const Logits& args, const Teams& teams, int64_t most_parts) {
+inline LaunchPlan plan_parts(const Logits& args, const Teams& teams, int64_t most_parts) {
   const int64_t part_classes = ceil_div(ceil_div(args.classes, most_parts), 64) * 64;
   return {teams, static_cast<int>(ceil_div(args.classes, part_classes)),
           static_cast<int>(part_classes)};
@@ -108,7 +109,7 @@ inline Plan plan_parts(const Logits& args, const Teams& teams, int64_t most_part
 template <class Kernel, class Args, class... More>
 void launch_forward(Kernel kernel, cudaStream_t stream, const Args& args, const More&... more) {
   const int64_t parts = row_parts(args.rows, args.classes);
-  Plan plan = plan_parts(args, plan_teams(args, args.strides, parts), parts);
+  LaunchPlan plan = plan_parts(args, plan_teams(args, args.strides, parts), parts);
   launch(kernel, plan.blocks(args), kBlockThreads, stream, args, plan, more...);
   if (plan.parts == 1) return;
   plan.teams = {5, false};  // a warp for each row
@@ -117,14 +118,14 @@ void launch_forward(Kernel kernel, cudaStream_t stream, const Args& args, const 
 }
 
 // No element of a gradient depends on another, so cutting rows into parts is free. Where the
-// layouts differ the gradient's decides, as the cache forgives scattered reads sooner.
+// layouts differ the gradient's decides, as scattered writes cost more than scattered reads.
 template <class Kernel, class Args, class... More>
 void launch_backward(Kernel kernel, cudaStream_t stream, const Args& args, const More&... more) {
   const Teams teams = plan_teams(args, args.grad_strides, 1);
   const bool fills_device = args.rows * teams.size() >= kThreadsToFillDevice;
   const int64_t loads_per_part = teams.size() * (fills_device ? kLoadsPerThread : 4);
   const int64_t parts = ceil_div(loads_per_row(args, args.grad_strides), loads_per_part);
-  const Plan plan = plan_parts(args, teams, std::min(parts, kMaxParts));
+  const LaunchPlan plan = plan_parts(args, teams, std::min(parts, kMaxParts));
   launch(kernel, plan.blocks(args), kBlockThreads, stream, args, plan, more...);
 }
 
@@ -143,25 +144,25 @@ bool packs_line_up(const Logits& args, const void* a, const RowStrides& a_stride
 // How a backward pass reads the logits and writes their gradient.
 template <class T, class Args>
 Access gradient_access(const Args& args) {
-  if (args.strides.classes != 1 || args.grad_strides.classes != 1) return Access::Single;
+  if (args.strides.classes != 1 || args.grad_strides.classes != 1) return Access::Scalar;
   const bool alike = packs_line_up<kLanesOf<T>, T, T>(args, args.logits, args.strides,
                                                       args.grad_logits, args.grad_strides);
-  return alike ? Access::Packed : Access::Skewed;
+  return alike ? Access::Packed : Access::Misaligned;
 }
 
-// Calls `body` with `access` as a constant if it is one of `Built`, and otherwise with Single.
+// Calls `body` with `access` as a constant if it is one of `Built`, and otherwise with Scalar.
 // Doubles always get that: their arithmetic takes longer than their loads.
 template <class T, Access... Built, class Body>
 void dispatch_access(Access access, Body body) {
   if constexpr (!std::is_same_v<T, double>) {
     if (((access == Built && (body(std::integral_constant<Access, Built>{}), true)) || ...)) return;
   }
-  body(std::integral_constant<Access, Access::Single>{});
+  body(std::integral_constant<Access, Access::Scalar>{});
 }
 
 // Rounding errors grow with the number of terms in a running sum. A thread that takes single
 // elements can have thousands, so it starts a new summary after this many.
-inline constexpr int kSinglesInSummary = 256;
+inline constexpr int kScalarsInSummary = 256;
 
 // The maximum that a summary is relative to, which is its own or that of the `row` that it extends.
 template <class Summary>
@@ -177,7 +178,7 @@ PYUTILS_DEVICE auto max_in(const Summary& summary) {
 // if the row `counts`. Returns whether that is the whole row's, which every member then has. If
 // the row is in parts, the first launch leaves their summaries in the scratch space for the second.
 template <Access A, class Summary, class Summarize>
-PYUTILS_DEVICE bool summarize_row(const Logits& args, const Plan& plan, bool counts,
+PYUTILS_DEVICE bool summarize_row(const Logits& args, const LaunchPlan& plan, bool counts,
                                   Summary& summary, Summarize summarize) {
   using V = decltype(max_in(summary));
   static_assert(sizeof(Summary) <= kPartValues * sizeof(V));
@@ -190,14 +191,15 @@ PYUTILS_DEVICE bool summarize_row(const Logits& args, const Plan& plan, bool cou
   if (counts && plan.merges) {
 #pragma unroll 1
     for (int k = member.rank; k < plan.parts; k += member.team_size) summary.merge(part(k));
-  } else if (counts && A != Access::Single) {
+  } else if (counts && A != Access::Scalar) {
     summary = summarize(span);
   } else if (counts) {
-    const int stretch = member.team_size * kSinglesInSummary;
+    const int chunk_classes = member.team_size * kScalarsInSummary;
 #pragma unroll 1
-    for (int done = 0; done < span.count; done += stretch) {
+    for (int done = 0; done < span.count; done += chunk_classes) {
       const int left = span.count - done;
-      Summary next = summarize(Span{span.row, span.first + done, left < stretch ? left : stretch});
+      Summary next =
+          summarize(Span{span.row, span.first + done, left < chunk_classes ? left : chunk_classes});
       if (done > 0) next.merge(summary);
       summary = next;
     }
@@ -214,10 +216,10 @@ PYUTILS_DEVICE bool summarize_row(const Logits& args, const Plan& plan, bool cou
 
 // The gradient of a row that does not count, whose logits may be NaN and are not read.
 template <class T, Access A>
-PYUTILS_DEVICE void write_zeros(Member member, int count, const Run<T, A>& grad) {
-  constexpr Access kAccess = A == Access::Single ? A : Access::Packed;
-  walk_batches<kAccess, kLanesOf<T>, 1>(member, count, grad.data, kNone, [&](auto places) {
-    grad.write(places, decltype(grad.read(places)){});
+PYUTILS_DEVICE void write_zeros(Member member, int count, const ArrayView<T, A>& grad) {
+  constexpr Access kAccess = A == Access::Scalar ? A : Access::Packed;
+  walk_batches<kAccess, kLanesOf<T>, 1>(member, count, grad.data, kNone, [&](auto indices) {
+    grad.write(indices, decltype(grad.read(indices)){});
   });
 }
 

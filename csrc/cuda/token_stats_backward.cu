@@ -39,7 +39,7 @@ struct Targets {
 
 template <class T, Access A>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T>)
-    stats_backward_kernel(const TokenStatsBackward __grid_constant__ args, const Plan plan,
+    stats_backward_kernel(const TokenStatsBackward __grid_constant__ args, const LaunchPlan plan,
                           const Softcap<T> softcap) {
   using V = Accumulator<T>;
   const Member member = plan.teams.member();
@@ -61,15 +61,15 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T>)
 
   const auto logits = span.of<A, const T>(args, args.logits, args.strides);
   const auto grad = span.of<A, T>(args, args.grad_logits, args.grad_strides);
-  const auto write_slice = [&](auto places, auto stored) {
-    write_gradient(grad, places, stored, softcap,
+  const auto write_slice = [&](auto indices, auto stored) {
+    write_gradient(grad, indices, stored, softcap,
                    [&](int, V logit) { return stats_gradient(row, logit); });
   };
   if (row.is_zero()) {
     write_zeros(member, span.count, grad);
   } else {
-    walk_batches<A, kLanesOf<T>>(member, span.count, grad.data, kNone, [&](auto places) {
-      in_slices(write_slice, places, logits.read(places));
+    walk_batches<A, kLanesOf<T>>(member, span.count, grad.data, kNone, [&](auto indices) {
+      in_slices(write_slice, indices, logits.read(indices));
     });
   }
 
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<T>)
     if (place == kNone || targets.classes[k] == args.ignore_index || targets.is_repeat(k)) continue;
     const V own = row.inverse_temperature * targets.grad_with_repeats(k);
     const V* stored = saved + (kSavedRowFields + k) * args.rows;
-    write_gradient(grad, Places<1, 1>{place}, stored, softcap, [&](int, V logit) {
+    write_gradient(grad, Indices<1, 1>{place}, stored, softcap, [&](int, V logit) {
       return (row.is_zero() ? 0 : stats_gradient(row, logit)) + own;
     });
   }
@@ -92,10 +92,11 @@ void token_stats_backward(const TokenStatsBackward& args, cudaStream_t stream) {
   if (args.rows == 0) return;
   dispatch_floating(args.dtype, [&](auto logit) {
     using T = decltype(logit);
-    dispatch_access<T, Access::Packed, Access::Skewed>(gradient_access<T>(args), [&](auto access) {
-      launch_backward(stats_backward_kernel<T, decltype(access)::value>, stream, args,
-                      Softcap<T>(args.softcap));
-    });
+    dispatch_access<T, Access::Packed, Access::Misaligned>(
+        gradient_access<T>(args), [&](auto access) {
+          launch_backward(stats_backward_kernel<T, decltype(access)::value>, stream, args,
+                          Softcap<T>(args.softcap));
+        });
   });
 }
 

@@ -65,13 +65,13 @@ class Emulator:
         run_compiler(COMPILER, *flags, "-xc++", "-c", source, "-o", output)
         return output
 
-    def _program(self, name):
+    def _command(self, name):
         program = self.folder / name
         if not program.exists():
             sources = [self.csrc / f"cuda/{name}.cu", EMULATION / f"calls/{name}.cpp"]
             objects = [*map(self._compile, sources), *self.runtime]
             run_compiler(COMPILER, *self.sanitize, *objects, "-o", program)
-        return program
+        return [program]
 
     def launches(self, name, *arguments):
         """Like ``call``, but returns the shape of each launch."""
@@ -97,7 +97,7 @@ class Emulator:
         request = b"".join([struct.pack("q", len(buffers)), *sized, *packed])
 
         result = subprocess.run(
-            [self._program(name)], input=request, capture_output=True, env=os.environ | OPTIONS
+            self._command(name), input=request, capture_output=True, env=os.environ | OPTIONS
         )
         if result.returncode != 0:
             raise EmulationError(result.stderr.decode())

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from tests.cuda import test_emulated_pad as pad
+from tests.cuda import pad
 from tests.cuda.emulator import EmulationError
 from tests.cuda.logits import random_logits
-from tests.cuda.test_emulated_token_stats import random_stats
+from tests.cuda.token_stats import random_stats
 
 
 def run_wide_row(emulator):
