@@ -14,13 +14,13 @@ class Summaries {
   using V = Vec<Scalar>;
   static constexpr size_t kFields = sizeof(Summary<Scalar>) / sizeof(Scalar);
 
-  Summaries(int64_t most_rows, int64_t classes)
-      : segments(classes),
-        // Padded, or the fields of a row could all fall in one set of the cache.
-        capacity_(most_rows + 16),
-        data_(new Scalar[segments.count * kFields * capacity_]) {}
+  static constexpr int64_t size(int64_t rows, int64_t segments) {
+    return segments * kFields * (rows + kPadding);
+  }
 
-  void start_at(int64_t first_row) { first_row_ = first_row; }
+  // `data` has room for size() numbers.
+  Summaries(RowRange rows, Segments of_rows, Scalar* data)
+      : segments(of_rows), capacity_(rows.count + kPadding), first_row_(rows.first), data_(data) {}
 
   template <class Group>
   void set(int64_t segment, Group group, const Summary<V>& summary) const {
@@ -54,32 +54,45 @@ class Summaries {
   const Segments segments;
 
  private:
+  // Or the fields of a row could all fall in one set of the cache.
+  static constexpr int kPadding = 16;
+
   Scalar* field(int64_t segment, size_t index) const {
-    return data_.get() + (segment * kFields + index) * capacity_;
+    return data_ + (segment * kFields + index) * capacity_;
   }
 
   int64_t capacity_;
-  int64_t first_row_ = 0;
-  std::unique_ptr<Scalar[]> data_;
+  int64_t first_row_;
+  Scalar* data_;
 };
 
 // Calls summarize(rows, summaries) and then finish(tile, summaries) for each tile of those rows.
-// It takes a batch of rows at a time, so that the summaries of narrow rows stay in the cache.
 template <template <class> class Summary, class Scalar, class Summarize, class Finish>
 void summarize_and_finish(const Logits& args, Summarize summarize, Finish finish) {
-  constexpr int64_t kBatchRows = 256 * kTileRows;
-  Summaries<Summary, Scalar> summaries(std::min(args.rows, kBatchRows), args.classes);
-  for (int64_t first = 0; first < args.rows; first += kBatchRows) {
-    const int64_t end = std::min(first + kBatchRows, args.rows);
-    summaries.start_at(first);
-    summarize(RowRange{first, end - first}, summaries);
-    parallel_for(ceil_div(end - first, kTileRows), 4, [&](int64_t tile, int64_t last_tile) {
-      for (; tile < last_tile; ++tile) {
-        const int64_t row = first + tile * kTileRows;
-        finish(RowRange{row, std::min<int64_t>(kTileRows, end - row)}, summaries);
+  using Table = Summaries<Summary, Scalar>;
+  const Segments segments(args.classes);
+  const int64_t tiles = ceil_div(args.rows, kTileRows);
+  const auto for_each_tile = [&](auto body) {
+    parallel_for(tiles, 4, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin * kTileRows; row < end * kTileRows; row += kTileRows) {
+        body(RowRange{row, std::min<int64_t>(kTileRows, args.rows - row)});
       }
     });
+  };
+  if (segments.count == 1 && tiles > 256) {
+    // Enough to share out whole tiles: the threads fork once, and the summaries stay in the cache.
+    for_each_tile([&](RowRange tile) {
+      Scalar data[Table::size(kTileRows, 1)];
+      const Table summaries(tile, segments, data);
+      summarize(tile, summaries);
+      finish(tile, summaries);
+    });
+    return;
   }
+  const std::unique_ptr<Scalar[]> data(new Scalar[Table::size(args.rows, segments.count)]);
+  const Table summaries({0, args.rows}, segments, data.get());
+  summarize(RowRange{0, args.rows}, summaries);
+  for_each_tile([&](RowRange tile) { finish(tile, summaries); });
 }
 
 // Leaves an empty summary for a block that is one row that does not count, and says if it did.

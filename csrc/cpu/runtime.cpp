@@ -4,6 +4,11 @@
 #include <torch/csrc/stable/c/shim.h>
 #include <torch/headeronly/util/shim_utils.h>
 
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <chrono>
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
@@ -24,8 +29,56 @@ const int kMemoryStreams = [] {
   return 4;
 }();
 
+namespace {
+
+// OpenMP waits for every thread of its team. Where other processes compete for the cores, as a
+// loader's workers do, one of them is often descheduled, and a fork for microseconds of work takes
+// milliseconds. So each size of job has a balance of the time that forking has saved it. While that
+// is negative the job stays on the calling thread, and each run repays a little.
+using Nanoseconds = int64_t;
+constexpr Nanoseconds kMostCredit = 10'000'000;
+// From one fork, or a process that was paused would pay for long.
+constexpr Nanoseconds kMostLoss = 5'000'000;
+constexpr int kSerialTimePerLoss = 32;
+// By the logarithm of the job's size. A lost update is harmless.
+std::atomic<Nanoseconds> balances[64];
+
+thread_local bool is_in_job = false;
+
+template <class Body>
+Nanoseconds time_of(Body body) {
+  const auto start = std::chrono::steady_clock::now();
+  body();
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+}
+
+struct Job {
+  RangeCallback callback;
+  void* context;
+  std::atomic<Nanoseconds> work = 0;  // on all threads together
+
+  static void run(int64_t begin, int64_t end, void* self) {
+    Job& job = *static_cast<Job*>(self);
+    is_in_job = true;
+    job.work += time_of([&] { job.callback(begin, end, job.context); });
+    is_in_job = false;
+  }
+};
+
+}  // namespace
+
 void run_on_threads(int64_t count, int64_t grain, RangeCallback callback, void* context) {
-  TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, grain, callback, context));
+  if (is_in_job) return callback(0, count, context);
+  auto& balance = balances[std::bit_width<uint64_t>(count / std::max<int64_t>(grain, 1))];
+  Job job{callback, context};
+  if (balance < 0) {
+    Job::run(0, count, &job);
+    balance += job.work / kSerialTimePerLoss + 1;
+    return;
+  }
+  const Nanoseconds elapsed =
+      time_of([&] { TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, grain, Job::run, &job)); });
+  balance = std::min(balance + std::max(job.work - elapsed, -kMostLoss), kMostCredit);
 }
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {

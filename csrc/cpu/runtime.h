@@ -9,7 +9,8 @@ using RangeCallback = void (*)(int64_t begin, int64_t end, void* context);
 void run_on_threads(int64_t count, int64_t grain, RangeCallback callback, void* context);
 
 // Calls body(begin, end) on torch's threads, over ranges that cover [0, count). Up to `grain`
-// items stay on the calling thread. `body` must not throw.
+// items stay on the calling thread. So do nested calls, and jobs that have lately been slower on
+// several threads, so results must not depend on the ranges. `body` must not throw.
 template <class Body>
 void parallel_for(int64_t count, int64_t grain, Body body) {
   if (count <= grain) {
