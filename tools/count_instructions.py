@@ -22,7 +22,7 @@ BUDGETED_SHARE = 0.8
 MAX_REGISTERS = 80
 
 # The enumerators of csrc/cuda, as they appear in the kernels' names.
-PACKED, SKEWED, SINGLE = (f"Access={code}" for code in range(3))
+PACKED, MISALIGNED, SCALAR = (f"Access={code}" for code in range(3))
 SMOOTHING, SOFTCAP, ANY = (f"Options={code}" for code in range(3))
 BF16, FP32 = "BFloat16", "float"
 SIZES = {BF16: 2, FP32: 4}
@@ -58,7 +58,7 @@ def loss_loop(
 ) -> Loop:
     """Counts the accesses to the widest operands, and in a backward pass to the gradient."""
     sizes = [SIZES[argument] for argument in arguments if argument in SIZES]
-    lanes = 1 if SINGLE in arguments else 16 // max(sizes)
+    lanes = 1 if SCALAR in arguments else 16 // max(sizes)
     if written:
         access = ("STG", lanes * written, lanes)
     else:
@@ -88,26 +88,49 @@ def ema(title: str, averages: int) -> Loop:
     return loop._replace(choose=max, enters_inner_loops=averages > 1, recognizes=is_of_floats)
 
 
+def distillation(title: str, direction: str, divergence: int, **limits: int) -> Loop:
+    """One loop serves all dtypes. Its shortest way with every 16-byte access is that of floats."""
+
+    def packed(ways: list[list[sass.Instruction]], key: Callable) -> list[sass.Instruction]:
+        def rank(way: list[sass.Instruction]) -> tuple[int, int]:
+            return -count_accesses(way, "LDG", 16) - count_accesses(way, "STG", 16), key(way)
+
+        return min(ways, key=rank)
+
+    def is_meant(path: list[sass.Instruction]) -> bool:
+        finds_maximum = sum(step.opcode.startswith("FMNMX") for step in path) >= 16
+        return finds_maximum == (direction == "normalisers")
+
+    name, moved = ("backward", 12) if direction == "backward" else ("forward", 8)
+    kernel = f"distillation_{name}_kernel<Divergence={divergence}, float>"
+    return Loop(title, kernel, moved, "LDG", 16, 2, choose=packed, recognizes=is_meant, **limits)
+
+
 LOOPS = [
     forward("Forward, bf16", "index", BF16, PACKED, SMOOTHING, budget=8, registers=48),
     forward("Forward, bf16, softcap", "index", BF16, PACKED, SOFTCAP),
     forward("Forward, bf16, other options", "index", BF16, PACKED, ANY),
-    forward("Forward, bf16, (N, C, H, W)", "index", BF16, SINGLE, SMOOTHING, budget=20),
+    forward("Forward, bf16, (N, C, H, W)", "index", BF16, SCALAR, SMOOTHING, budget=20),
     forward("Forward, fp32", "index", FP32, PACKED, ANY),
     backward("Backward, bf16", "index", BF16, PACKED, budget=18),
-    backward("Backward, bf16, shifted logits", "index", BF16, SKEWED),
-    backward("Backward, bf16, (N, C, H, W)", "index", BF16, SINGLE, budget=35),
+    backward("Backward, bf16, shifted logits", "index", BF16, MISALIGNED),
+    backward("Backward, bf16, (N, C, H, W)", "index", BF16, SCALAR, budget=35),
     backward("Backward, fp32", "index", FP32, PACKED),
     forward("Probabilities, forward, bf16", "probability", BF16, BF16, PACKED),
     forward("Probabilities, forward, bf16 and fp32", "probability", BF16, FP32, PACKED),
-    forward("Probabilities, forward, bf16, (N, C, H, W)", "probability", BF16, BF16, SINGLE),
+    forward("Probabilities, forward, bf16, (N, C, H, W)", "probability", BF16, BF16, SCALAR),
     backward("Probabilities, backward, bf16", "probability", BF16, BF16, PACKED),
     backward("Probabilities, backward, bf16 and fp32", "probability", BF16, FP32, PACKED),
-    backward("Probabilities, backward, bf16, (N, C, H, W)", "probability", BF16, BF16, SINGLE),
+    backward("Probabilities, backward, bf16, (N, C, H, W)", "probability", BF16, BF16, SCALAR),
     forward("Token statistics, forward, bf16", "stats", BF16, PACKED),
     forward("Token statistics, forward, fp32", "stats", FP32, PACKED),
     backward("Token statistics, backward, bf16", "stats", BF16, PACKED),
-    backward("Token statistics, backward, bf16, shifted logits", "stats", BF16, SKEWED),
+    backward("Token statistics, backward, bf16, shifted logits", "stats", BF16, MISALIGNED),
+    distillation("Distillation, fp32, normalisers", "normalisers", 0),
+    distillation("Distillation, fp32, KL", "forward", 0),
+    distillation("Distillation, fp32, JSD", "forward", 2),
+    distillation("Distillation, fp32, KL, backward", "backward", 0),
+    distillation("Distillation, fp32, JSD, backward", "backward", 2),
     ema("EMA, fp32", averages=1),
     ema("EMA, fp32, two averages", averages=2),
     Loop("Padding, 16-byte words", "pad_kernel<uint4>", 32, "STG", 16, 1, choose=max),

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "common/cross_entropy.h"
+#include "common/distillation.h"
 #include "common/ema.h"
 #include "common/pad.h"
 #include "common/token_stats.h"
@@ -16,6 +17,8 @@ struct Kernels {
   void (*pad)(const PadArgs&, int device);
   void (*token_stats_forward)(const TokenStatsForward&, int device);
   void (*token_stats_backward)(const TokenStatsBackward&, int device);
+  void (*distillation_forward)(const DistillationForward&, int device);
+  void (*distillation_backward)(const DistillationBackward&, int device);
 };
 
 }  // namespace pyutils

@@ -36,6 +36,12 @@ PYUTILS_INLINE T maximum(T a, T b) {
   return a > b ? a : b;
 }
 
+template <class V>
+struct ExpAndExpm1 {
+  V exp;
+  V expm1;
+};
+
 PYUTILS_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) {
   return (a + b - 1) / b;
 }

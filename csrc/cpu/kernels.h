@@ -12,5 +12,7 @@ void cross_entropy_backward(const CrossEntropyBackward& args, int device);
 void pad(const PadArgs& args, int device);
 void token_stats_forward(const TokenStatsForward& args, int device);
 void token_stats_backward(const TokenStatsBackward& args, int device);
+void distillation_forward(const DistillationForward& args, int device);
+void distillation_backward(const DistillationBackward& args, int device);
 
 }  // namespace pyutils::cpu::PYUTILS_ISA

@@ -1,4 +1,4 @@
-// exp, log1p and tanh on a Vec, good to a few units in the last place.
+// exp, log and tanh on a Vec, good to a few units in the last place.
 #pragma once
 
 #include <limits>
@@ -75,6 +75,29 @@ PYUTILS_INLINE ExpParts<Vec<T>> exp_parts(Vec<T> x) {
 template <class T>
 inline constexpr int kTaylorDegree = sizeof(T) == 4 ? 7 : 13;
 
+// x = 2^exponent * fraction, with the fraction between sqrt(1/2) and sqrt(2).
+template <class V>
+struct LogParts {
+  V exponent;
+  V fraction;
+};
+
+template <class T>
+PYUTILS_INLINE LogParts<Vec<T>> log_parts(Vec<T> x) {
+  using V = Vec<T>;
+  const auto biased = (x.bits() + V(1).bits() - V(kSqrtHalf).bits()) >> Format<T>::kFractionBits;
+  const V rounded = V::from_bits(V(Format<T>::kRounder).bits() + biased);
+  return {rounded - V(Format<T>::kRounder + Format<T>::kBias),
+          V::from_bits(x.bits() + V(1).bits() - (biased << Format<T>::kFractionBits))};
+}
+
+// log(f) = 2 atanh(s), where s = (f - 1) / (f + 1).
+template <class T>
+PYUTILS_INLINE Vec<T> log_of_fraction(Vec<T> fraction, Vec<T> excess) {
+  const Vec<T> s = excess / (fraction + Vec<T>(1));
+  return (s + s) * polynomial<0, sizeof(T) == 4 ? 4 : 10, inverse_odd_number>(s * s);
+}
+
 }  // namespace detail
 
 // For x up to about 80.
@@ -89,36 +112,40 @@ PYUTILS_INLINE Vec<T> exp(Vec<T> x) {
   }
 }
 
+template <class T>
+PYUTILS_INLINE ExpAndExpm1<Vec<T>> exp_and_expm1(Vec<T> x) {
+  using namespace detail;
+  const auto [power, rest] = exp_parts(x);
+  const Vec<T> series = rest * polynomial<1, kTaylorDegree<T>, inverse_factorial>(rest);
+  return {power * series + power, power * series + (power - Vec<T>(1))};
+}
+
 // For finite x above -1.
 template <class T>
 PYUTILS_INLINE Vec<T> log1p(Vec<T> x) {
   using V = Vec<T>;
-  using Format = detail::Format<T>;
-  // 1 + x = 2^exponent * fraction, with the fraction between sqrt(1/2) and sqrt(2).
   const V sum = V(1) + x;
-  const auto biased =
-      (sum.bits() + V(1).bits() - V(detail::kSqrtHalf).bits()) >> Format::kFractionBits;
-  const V fraction = V::from_bits(sum.bits() + V(1).bits() - (biased << Format::kFractionBits));
-  const V exponent =
-      V::from_bits(V(Format::kRounder).bits() + biased) - V(Format::kRounder + Format::kBias);
-  // log(f) = 2 atanh(s), where s = (f - 1) / (f + 1).
-  const V s = (fraction - V(1)) / (fraction + V(1));
-  constexpr int kDegree = sizeof(T) == 4 ? 4 : 10;
-  const V log_fraction =
-      (s + s) * detail::polynomial<0, kDegree, detail::inverse_odd_number>(s * s);
+  const auto [exponent, fraction] = detail::log_parts(sum);
   const V lost_in_sum = (x - (sum - V(1))) / sum;
-  return exponent * V(detail::kLn2) + (log_fraction + lost_in_sum);
+  return exponent * V(detail::kLn2) +
+         (detail::log_of_fraction(fraction, fraction - V(1)) + lost_in_sum);
+}
+
+// For finite x above 0. `excess` is x - 1, with the digits that an x near 1 has no room for.
+template <class T>
+PYUTILS_INLINE Vec<T> log(Vec<T> x, Vec<T> excess) {
+  using V = Vec<T>;
+  const auto [exponent, fraction] = detail::log_parts(x);
+  return exponent * V(detail::kLn2) +
+         detail::log_of_fraction(fraction, where(exponent == V(0), excess, fraction - V(1)));
 }
 
 template <class T>
 PYUTILS_INLINE Vec<T> tanh(Vec<T> x) {
   using V = Vec<T>;
   const auto sign = x.bits() & V(-0.0).bits();
-  const V size = V::from_bits(x.bits() ^ sign);
   // By way of expm1(-2 |x|), which keeps small results accurate.
-  const auto [power, rest] = detail::exp_parts(V(-2) * size);
-  const V series = detail::polynomial<1, detail::kTaylorDegree<T>, detail::inverse_factorial>(rest);
-  const V expm1 = power * (rest * series) + (power - V(1));
+  const V expm1 = exp_and_expm1(V(-2) * V::from_bits(x.bits() ^ sign)).expm1;
   return V::from_bits((expm1 / (V(-2) - expm1)).bits() ^ sign);
 }
 

@@ -132,6 +132,8 @@ PYUTILS_INLINE V load(const T* from, int count) {
   using Scalar = typename V::Scalar;
   if constexpr (std::is_same_v<T, Scalar>) {
     return detail::read<Register<T>>(from, count * sizeof(T));
+  } else if constexpr (std::is_same_v<T, double>) {
+    return V::generate([&](int lane) { return lane < count ? from[lane] : 0; });
   } else if constexpr (std::is_same_v<Scalar, float>) {
     return detail::decode(detail::read<detail::HalfWords>(from, count * sizeof(T)), T{});
   } else {

@@ -16,6 +16,8 @@ void cross_entropy_backward(const CrossEntropyBackward& args, cudaStream_t strea
 void pad(const PadArgs& args, cudaStream_t stream);
 void token_stats_forward(const TokenStatsForward& args, cudaStream_t stream);
 void token_stats_backward(const TokenStatsBackward& args, cudaStream_t stream);
+void distillation_forward(const DistillationForward& args, cudaStream_t stream);
+void distillation_backward(const DistillationBackward& args, cudaStream_t stream);
 
 // Each is empty if there is no problem. The second needs `device` to be current.
 std::string driver_problem(int device);

@@ -43,6 +43,8 @@ constexpr Kernels kKernels{
     .pad = on_current_stream<pad>,
     .token_stats_forward = on_current_stream<token_stats_forward>,
     .token_stats_backward = on_current_stream<token_stats_backward>,
+    .distillation_forward = on_current_stream<distillation_forward>,
+    .distillation_backward = on_current_stream<distillation_backward>,
 };
 
 }  // namespace

@@ -56,6 +56,7 @@ void register_ops(const char* dispatch_key) {
   register_ema(library);
   register_cross_entropy(library);
   register_token_stats(library);
+  register_distillation(library);
   register_pad(library);
 }
 

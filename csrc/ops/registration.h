@@ -10,6 +10,7 @@ using Library = torch::stable::detail::StableLibrary;
 void register_ema(Library& library);
 void register_cross_entropy(Library& library);
 void register_token_stats(Library& library);
+void register_distillation(Library& library);
 void register_pad(Library& library);
 
 }  // namespace pyutils

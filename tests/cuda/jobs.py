@@ -8,7 +8,13 @@ import sys
 
 import torch
 
-from pyutils import cross_entropy, linear_cross_entropy, pad_sequence, token_stats
+from pyutils import (
+    cross_entropy,
+    distillation_loss,
+    linear_cross_entropy,
+    pad_sequence,
+    token_stats,
+)
 from pyutils.ops import native
 from tests.cuda.ema_jobs import EMA_JOBS
 from tests.cuda.job import Job
@@ -80,6 +86,19 @@ def stats_job(shape, dtype=torch.float32, targets=(), view=lambda logits: logits
     return Job(make_inputs, run)
 
 
+def distillation_job(shape, dtype=torch.float32, teacher_dtype=None, view=None, **options):
+    def make_inputs():
+        logits, teacher = 3 * torch.randn(2, *shape)
+        return [logits.to(dtype), teacher.to(teacher_dtype or dtype)]
+
+    def run(logits, teacher):
+        leaf = (view(logits) if view else logits).detach().requires_grad_()
+        loss = distillation_loss(leaf, view(teacher) if view else teacher, **options)
+        return [loss.detach(), *torch.autograd.grad(loss.sum(), leaf)]
+
+    return Job(make_inputs, run)
+
+
 def linear_loss_job(tokens, width, classes):
     def make_inputs():
         features, weight = torch.randn(tokens, width), torch.randn(classes, width) / width
@@ -120,6 +139,10 @@ JOBS = EMA_JOBS | {
     "statistics of wide rows": stats_job((5, 50257), torch.bfloat16, (20,), softcap=30.0),
     "statistics of shifted logits": stats_job((9, 3, 301), torch.float16, view=lambda x: x[:, :-1]),
     "statistics across rows": stats_job((19, 70), torch.float64, (8,), torch.t, temperature=0.7),
+    "distillation": distillation_job((33, 1000), reduction="none"),
+    "reverse KL of wide rows": distillation_job((5, 50257), torch.bfloat16, torch.float32, beta=1),
+    "JSD of slices": distillation_job((9, 301), torch.float16, view=lambda x: x[:, 1:], beta=0.5),
+    "JSD across rows": distillation_job((19, 70), torch.float64, view=torch.t, beta=0.1, softcap=2),
     "linear loss": linear_loss_job(40, 8, 301),
     "pad in two launches": pad_job([3, 0, 1] * 700, (), torch.int64, batch_first=True),
     "pad of wide steps": pad_job([70, 5, 0, 33], (80,), torch.float32, padding_side="left"),

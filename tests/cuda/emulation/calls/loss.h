@@ -38,4 +38,10 @@ inline void read_input(pyutils::TokenStatsInput& args) {
   read(args.target, args.targets_per_row, args.ignore_index, args.inverse_temperature);
 }
 
+inline void read_input(pyutils::DistillationInput& args) {
+  read_logits(args);
+  read_logits(args.teacher);
+  read(args.beta, args.inverse_temperature, args.teacher_inverse_temperature);
+}
+
 }  // namespace emulation
