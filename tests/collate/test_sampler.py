@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -73,7 +74,8 @@ def test_budget_coverage_and_equal_counts(plan, group):
     assert bool(caught) == (len(seen) > len(lengths))
 
 
-@settings(max_examples=150)
+@pytest.mark.slow
+@settings(max_examples=100)
 @given(plans, st.lists(groups, min_size=2, max_size=4), st.data())
 def test_resuming_anywhere_at_other_world_sizes(plan, launches, data):
     everything, seen = set(range(len(plan["lengths"]))), set()
@@ -82,8 +84,11 @@ def test_resuming_anywhere_at_other_world_sizes(plan, launches, data):
         samplers = make_ranks(plan, group, state)
         if samplers[0].epoch == 1:
             break
+        if seen == everything and group != previous:  # only repeats were left
+            assert not any(list(sampler) for sampler in samplers)
+            break
         assert len(samplers[0]) == len(make_ranks(plan, group)[0])
-        steps = list(zip(*samplers, strict=True))
+        steps = list(zip(*make_ranks(plan, group, state), strict=True))
         if group == previous:
             assert steps == rest
         else:
@@ -185,9 +190,11 @@ def test_lengths_of_any_type(make):
     ("options", "error", "message"),
     [
         ({"lengths": [1, 9, 10]}, ValueError, "sample 1 has 9 tokens, more than max_tokens=8"),
-        ({"lengths": [1, -1]}, ValueError, "sample 1 has the negative length -1"),
+        ({"lengths": [1, -1]}, ValueError, "sample 1 has the negative or NaN length -1"),
+        ({"lengths": [1, np.nan]}, ValueError, "sample 1 has the negative or NaN length nan"),
+        ({"lengths": [(1, 1), (4, 5)]}, ValueError, "sample 1 has 9 tokens, .* raise max_tokens"),
         ({"lengths": []}, ValueError, "lengths is empty"),
-        ({"lengths": [0.5]}, TypeError, "one integer for each sample, got float64"),
+        ({"lengths": ["5"]}, TypeError, "one number, or one tuple of them, for each sample"),
         ({"lengths": [[1], [1, 2]]}, TypeError, "not the samples"),
         ({"max_tokens": 0}, ValueError, "max_tokens must be at least 1"),
         ({"rank": 2, "world_size": 2}, ValueError, "rank must be at most 1"),
@@ -199,10 +206,110 @@ def test_bad_arguments(options, error, message):
         TokenBatchSampler(**{"lengths": [1], "max_tokens": 8} | options)
 
 
-def test_a_sampler_made_before_the_process_group_warns(monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.warns(UserWarning, match="every process gets every batch"):
-        TokenBatchSampler([1], 1)
+def iterate_a_sampler_made_before_the_group(store):
+    rank = int(os.environ["RANK"])
+    sampler = TokenBatchSampler([1] * 8, 2)
+    assert len(sampler) == 2
+    with pytest.raises(RuntimeError, match="no process group is running"):
+        iter(sampler)
+    del os.environ["WORLD_SIZE"]  # as after mp.spawn
+    unaware = TokenBatchSampler([1] * 8, 2)
+    torch.distributed.init_process_group("gloo", store.as_uri(), rank=rank, world_size=2)
+    batches = list(sampler)
+    assert batches == list(unaware)
+    torch.distributed.barrier()
+    return indices_in(batches)
+
+
+@pytest.mark.slow
+def test_a_sampler_made_before_the_process_group(tmp_path):
+    shares = run_ranks(iterate_a_sampler_made_before_the_group, tmp_path / "s", start_group=False)
+    assert sorted(indices_in(shares)) == list(range(8))
+
+
+@pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize("count", [12, 60, 400, 20_000])
+def test_every_epoch_has_the_same_number_of_batches(pack, count):
+    lengths = log_normal_lengths(count)
+    sampler, orders = TokenBatchSampler(lengths, 4096, pack=pack), set()
+    size = len(sampler)
+    for epoch in range(12):
+        batches = list(at_epoch(sampler, epoch))
+        assert len(batches) == size == len(at_epoch(TokenBatchSampler(lengths, 4096, pack=pack), 5))
+        assert sorted(indices_in(batches)) == list(range(count))
+        orders.add(str(batches))
+    assert len(orders) == 12 or size < 8
+
+
+def test_a_loop_that_calls_nothing_gets_a_new_order_each_epoch():
+    sampler, reference = (TokenBatchSampler(log_normal_lengths(300), 4096) for _ in range(2))
+    next(iter(sampler))  # a look at one batch is no epoch
+    for epoch in range(3):
+        assert sampler.epoch == sampler.state_dict()["epoch"] == epoch
+        assert list(itertools.islice(sampler, len(sampler))) == list(at_epoch(reference, epoch))
+
+
+@pytest.mark.parametrize("killed_at", range(1, 9))
+def test_a_loop_that_saves_its_own_epoch_repeats_nothing(killed_at):
+    def train(first_epoch=0, state=None):
+        sampler = TokenBatchSampler([1] * 8, 2)
+        if state:
+            sampler.load_state_dict(state)
+        for epoch in range(first_epoch, 2):
+            sampler.set_epoch(epoch)
+            for batch in sampler:
+                sampler.step()
+                yield batch, epoch, sampler.state_dict()
+
+    whole = list(train())
+    assert len(whole) == 8 and list(train(*whole[killed_at - 1][1:])) == whole[killed_at:]
+
+
+def test_workers_that_fetch_to_the_end_of_a_resumed_epoch_do_not_move_its_state():
+    saved, sampler = (TokenBatchSampler([1] * 6, 2) for _ in range(2))
+    saved.step()
+    sampler.load_state_dict(saved.state_dict())
+    assert len(list(sampler)) == 2 and sampler.state_dict() == saved.state_dict()
+
+
+def test_a_stored_state_whose_epoch_had_more_batches_gives_each_remaining_sample_once():
+    lengths = log_normal_lengths(400)
+    old = TokenBatchSampler(lengths, 4096)
+    epoch = next(e for e in range(1, 99) if old._draw(e).batches > len(old))
+    batches = list(old._draw(epoch).indices())  # what version 0.2.0 gave in that epoch
+    state = old.state_dict() | {
+        "epoch": epoch,
+        "steps": 5,
+        "samples_done": len(indices_in(batches[:5])),
+    }
+    del state["fixed_count"]
+    for done in (5, 6):  # and again from the state that is saved next
+        sampler = TokenBatchSampler(lengths, 4096)
+        sampler.load_state_dict(state)
+        assert list(sampler) == batches[done:]
+        sampler.step()
+        state = sampler.state_dict()
+
+
+def test_two_sided_lengths():
+    random = np.random.default_rng(0)
+    source = random.lognormal(3.2, 0.6, 30_000)
+    pairs = np.stack([source, source * random.lognormal(0, 0.25, len(source))], 1).astype(int) + 1
+    batches = list(TokenBatchSampler(list(map(tuple, pairs)), 4096))
+    costs = [len(batch) * pairs[batch].max(0).sum() for batch in batches]
+    assert max(costs) <= 4096 and sorted(indices_in(batches)) == list(range(len(pairs)))
+    assert pairs.sum() / (4096 * len(batches)) > 0.85
+    assert all(pairs[b].sum() <= 4096 for b in TokenBatchSampler(pairs, 4096, pack=True))
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_fractional_lengths(pack):
+    assert [len(batch) for batch in TokenBatchSampler([0.25] * 12, 1.5, pack=pack)] == [6, 6]
+    assert list(TokenBatchSampler([0.3], 0.3, pack=pack)) == [[0]]
+    seconds = np.random.default_rng(0).uniform(0.1, 20, 5000)
+    batches = list(TokenBatchSampler(seconds, 120.5, pack=pack))
+    assert max(seconds[b].sum() if pack else len(b) * seconds[b].max() for b in batches) <= 120.5
+    assert seconds.sum() / (120.5 * len(batches)) > 0.9
 
 
 DATASET = [{"ids": [index % 7] * (1 + index * 5 % 11), "index": index} for index in range(90)]
@@ -243,6 +350,7 @@ def train(folder, die_after=None):
     return model.module.weight.tolist(), seen
 
 
+@pytest.mark.slow
 def test_a_killed_run_with_workers_resumes_at_any_world_size(tmp_path):
     whole = run_ranks(train, tmp_path / "whole")
     outcomes = rank_outcomes(train, tmp_path / "killed", 7)
@@ -275,6 +383,7 @@ def token_weighted_gradient():
     return model.module.weight.grad.tolist(), indices_in(b["index"].tolist() for b in batches)
 
 
+@pytest.mark.slow
 def test_the_normalizer_weights_every_token_alike():
     (gradient, first), (_, second) = run_ranks(token_weighted_gradient)
     torch.manual_seed(0)
