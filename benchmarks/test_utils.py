@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -62,6 +63,28 @@ def test_update(benchmark: BenchmarkFixture, kind: str) -> None:
         [
             Contender("plain", "the usual `utils.py`", partial(usual.update, **losses), target=1),
             Contender("pyutils", "MetricLogger", partial(ours.update, **losses)),
+        ],
+    )
+
+
+@pytest.mark.parametrize("meter", [pyutils.SmoothedValue, pyutils.AverageMeter])
+def test_one_meter(benchmark: BenchmarkFixture, meter: type) -> None:
+    def feed(target: Any, value: float) -> None:
+        for _ in range(STEPS):
+            target.update(value)
+
+    usual, ours = UsualMeter(), meter()
+    for each in (usual, ours):
+        feed(each, 0.5)
+    assert (ours.avg, ours.count) == (usual.total / usual.count, STEPS)
+    compare(
+        benchmark,
+        "Meters",
+        f"{STEPS} updates of a lone `{meter.__name__}` with a float",
+        [
+            Contender("plain", "the usual `utils.py`", partial(feed, usual, 0.5)),
+            Contender("peer", "its own general path", partial(feed, meter(), np.float64(0.5))),
+            Contender("pyutils", meter.__name__, partial(feed, ours, 0.5)),
         ],
     )
 
@@ -138,6 +161,36 @@ def test_load(benchmark: BenchmarkFixture, tmp_path: Path) -> None:
         [
             Contender("plain", "torch.load, unchecked", partial(torch.load, path), target=0.7),
             Contender("pyutils", "safe_torch_load", partial(pyutils.safe_torch_load, path)),
+        ],
+    )
+    path.unlink()
+
+
+def test_resume(benchmark: BenchmarkFixture, tmp_path: Path) -> None:
+    def make_run() -> dict[str, Any]:
+        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(20)))
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    def usual_resume() -> None:
+        checkpoint = torch.load(path)
+        for key, target in usual.items():
+            target.load_state_dict(checkpoint[key])
+
+    path, saved, usual, ours = tmp_path / "checkpoint.pth", make_run(), make_run(), make_run()
+    saved["model"](torch.rand(1024)).sum().backward()
+    saved["optimizer"].step()
+    torch.save({key: target.state_dict() for key, target in saved.items()}, path)
+    resume = partial(pyutils.restart_from_checkpoint, path, **ours)
+    resume()
+    for key, target in saved.items():
+        torch.testing.assert_close(ours[key].state_dict(), target.state_dict(), rtol=0, atol=0)
+    compare(
+        benchmark,
+        "Checkpoints",
+        "Resuming a model and AdamW from 252 MB",
+        [
+            Contender("plain", "torch.load, unchecked", usual_resume, target=0.7),
+            Contender("pyutils", "restart_from_checkpoint", resume),
         ],
     )
     path.unlink()

@@ -18,6 +18,17 @@ def interpolate_optimizer(optimizer: torch.optim.Optimizer, visible: bool = Fals
 
     Interpolation is linear, along a vector's only dimension and otherwise along all but the last.
     If any moment cannot be resized, this raises `ValueError` and changes nothing.
+
+    Args:
+        optimizer: One of torch's, whose state has just been loaded.
+        visible: Whether to print each change of shape.
+
+    Example:
+        >>> weight = nn.Parameter(torch.ones(3))
+        >>> optimizer = torch.optim.SGD([weight], momentum=0.9)
+        >>> optimizer.state[weight]["momentum_buffer"] = torch.ones(2)
+        >>> pyutils.interpolate_optimizer(optimizer, visible=True)
+        Resizing momentum_buffer from (2,) to (3,)
     """
     moments: list[tuple[torch.Tensor, dict[str, Any], str]] = [
         (param, optimizer.state[param], key)

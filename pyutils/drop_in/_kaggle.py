@@ -15,7 +15,9 @@ def kaggle_setup() -> None:
     It does nothing if Kaggle's client would find credentials, in its variables or its files.
 
     Example:
-        >>> pyutils.kaggle_setup()  # doctest: +SKIP
+        >>> from unittest import mock
+        >>> with mock.patch.dict("os.environ", KAGGLE_API_TOKEN="..."):
+        ...     pyutils.kaggle_setup()  # There is nothing to ask.
     """
     path = _config_directory() / "kaggle.json"
     if _have_credentials(path):

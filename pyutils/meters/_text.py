@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pyutils._core.ordering import sorted_keys
+from pyutils._core.secrets import without_secrets
 
 # What a terminal would obey or fail to encode: controls, line breaks, bidi overrides, surrogates.
 _NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -24,7 +25,7 @@ def dict2markdown(key2value: Mapping[Any, Any]) -> str:
     """Make a Markdown table in which markup, links and terminal escapes show as text.
 
     Args:
-        key2value: A row for each item.
+        key2value: A row for each item. A credential, such as ``hf_token``, shows as None.
 
     Returns:
         Two columns, sorted by key.
@@ -35,7 +36,8 @@ def dict2markdown(key2value: Mapping[Any, Any]) -> str:
         | --- | --- |
         | top1 | 76.1 |
     """
-    rows = [f"| {_cell(key)} | {_cell(key2value[key])} |" for key in sorted_keys(key2value)]
+    values = without_secrets(key2value)
+    rows = [f"| {_cell(key)} | {_cell(values[key])} |" for key in sorted_keys(values)]
     return "\n".join(["| key | value |", "| --- | --- |", *rows])
 
 

@@ -83,10 +83,10 @@ class MemorySafeModel(nn.Module):
     def _why_unsplittable(self, kwargs: dict[str, Any], batch: int) -> str | None:
         problem = f"MemorySafeModel must split a batch of {batch}, but"
         for name, value in kwargs.items():
-            if batch in map(rows, leaves(value)):
+            if batch in map(rows, leaves(value)) or (type(value) is list and len(value) == batch):
                 return (
                     f"{problem} would pass the keyword {name!r} whole. "
-                    "Pass tensors that have a row for each sample positionally."
+                    "Pass whatever has an entry for each sample positionally."
                 )
         for name, layer in self.named_modules():
             if isinstance(layer, BATCH_NORM_BASE) and (

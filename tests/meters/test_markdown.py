@@ -31,3 +31,9 @@ def test_mixed_keys():
 )
 def test_cells_stay_text(text, cell):
     assert dict2markdown({text: text}) == f"{HEADER}\n| {cell} | {cell} |"
+
+
+def test_a_table_of_settings_shows_no_credential():
+    settings = {"hf_token": "SECRET", "pad_token": "PAD", "data": "s3://a/b?sig=SECRET"}
+    rows = dict2markdown(settings).splitlines()[2:]
+    assert rows == ["| data | s3&#58;//a/b |", "| hf_token | None |", "| pad_token | PAD |"]

@@ -114,7 +114,7 @@ def test_batches_without_a_top_level_tensor():
     assert split(lambda x: x)(x=X) is X
 
 
-@pytest.mark.parametrize("mask", [X, {"padding": X}])
+@pytest.mark.parametrize("mask", [X, {"padding": X}, ["a prompt"] * len(X)])
 def test_a_batch_length_keyword_raises_only_when_splitting(mask):
     assert split(lambda x, mask: x, 5)(X, mask=mask) is X
     for model in (split(lambda x, mask: x), MemorySafeModel(Limited(lambda x, mask: x, 2))):
