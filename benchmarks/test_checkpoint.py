@@ -1,10 +1,12 @@
 """What safety costs when saving 1 GiB, beside `torch.save` followed by an fsync."""
 
 import itertools
+import math
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from torch import nn
 
 from benchmarks.harness import Contender, compare
-from pyutils import Checkpointer
+from pyutils import Checkpointer, export_weights
 
 
 @pytest.fixture
@@ -36,6 +38,10 @@ def test_save(benchmark: BenchmarkFixture, directory: Path, tensors: int) -> Non
     def ours() -> None:
         checkpointer.save(next(steps))
 
+    def ours_on_one_thread() -> None:
+        with mock.patch("pyutils.checkpoint._format._WORTH_A_THREAD", math.inf):
+            ours()
+
     plain()
     ours()
     (ours_file,) = directory.glob("run/*/rank-0.pt")
@@ -52,8 +58,38 @@ def test_save(benchmark: BenchmarkFixture, directory: Path, tensors: int) -> Non
         f"1 GiB in {tensors} tensors",
         [
             Contender("plain", "torch.save + fsync", plain, target=1 / 1.25),
+            Contender("peer", "checksums on the writing thread", ours_on_one_thread),
             Contender("pyutils", "Checkpointer.save", ours),
         ],
         rounds=5,
         memory_on="cpu",
+    )
+
+
+def test_save_without_frozen(benchmark: BenchmarkFixture, directory: Path) -> None:
+    base = nn.ParameterList(torch.rand(2**20) for _ in range(64)).requires_grad_(False)
+    objects = {"model": nn.ModuleDict({"base": base, "adapter": nn.Linear(256, 256)})}
+    whole = Checkpointer(directory / "whole", objects, keep=1)
+    adapter = Checkpointer(directory / "adapter", objects, keep=1, frozen=False)
+    steps = itertools.count()
+
+    def ours() -> None:
+        adapter.save(next(steps))
+
+    def ours_on_one_thread() -> None:
+        with mock.patch("pyutils.checkpoint._tensors._WORTH_A_THREAD", math.inf):
+            ours()
+
+    ours()
+    assert list(export_weights(directory / "adapter")) == ["adapter.weight", "adapter.bias"]
+    compare(
+        benchmark,
+        "Checkpoints",
+        "an adapter beside 256 MiB of frozen weights",
+        [
+            Contender("plain", "saving them too", lambda: whole.save(next(steps))),
+            Contender("peer", "digests on one thread", ours_on_one_thread),
+            Contender("pyutils", "frozen=False", ours),
+        ],
+        rounds=5,
     )

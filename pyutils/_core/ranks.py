@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch.distributed
@@ -112,6 +113,28 @@ def gather_results(
     except Exception as error:
         return _exchange(_Message(call, True, _pickle_error(error)), error, group, device)
     return _exchange(_Message(call, False, result), None, group, device)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The ranks that make one call together. By default, this process alone."""
+
+    rank: int = 0
+    size: int = 1
+    group: Group = None
+    call: str = _UNNAMED
+    device: torch.device | None = None
+
+    def each(self, step: Callable[[], T]) -> list[T]:
+        """Return every rank's result. This is a barrier, and raises any rank's error on all."""
+        if self.size == 1:
+            return [step()]
+        return gather_results(step, self.group, call=self.call, device=self.device)
+
+    def first(self, step: Callable[[], T]) -> T:
+        """Like `each`, for a step that only rank 0 takes."""
+        results: list[Any] = self.each(lambda: step() if self.rank == 0 else None)
+        return results[0]
 
 
 def exchange_device(values: Iterable[Any]) -> torch.device | None:

@@ -4,11 +4,12 @@ Those that torch has had for years are used as they are. The recent ones are pro
 that lacks one gets the cautious answer, which is slower and still right.
 """
 
+import contextlib
 import functools
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -223,6 +224,18 @@ def group_timeout(group: Any) -> Any:
         return group._get_backend(group._device_types[0]).options._timeout
     except (AttributeError, IndexError, RuntimeError):
         return None
+
+
+@contextlib.contextmanager
+def store_prefix(prefix: str) -> Iterator[None]:
+    """A context in which new process groups meet under ``prefix`` in the default store."""
+    groups, world = torch.distributed.distributed_c10d._world.pg_map, torch.distributed.group.WORLD
+    backend, store = groups[world]  # type: ignore[index]
+    groups[world] = backend, torch.distributed.PrefixStore(prefix, store)  # type: ignore[index]
+    try:
+        yield
+    finally:
+        groups[world] = backend, store  # type: ignore[index]
 
 
 def error_inside_compiler(error: BaseException) -> BaseException | None:

@@ -10,6 +10,7 @@ from pyutils.checkpoint._export import export_weights
 
 __all__ = ["Checkpointer", "DamagedCheckpointError", "export_weights", "safe_torch_load"]
 
+Checkpointer.__module__ = __name__
 alias_for_pickles("pyutils.checkpoint._checkpointer", _Background=SimpleNamespace)
 alias_for_pickles(
     "pyutils.checkpoint._serialization", DamagedCheckpointError=DamagedCheckpointError

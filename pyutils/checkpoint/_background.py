@@ -1,44 +1,51 @@
-"""The thread that writes a background save, and the process group that it talks through."""
+"""The thread of a background save, its process group, and its failure at exit."""
 
+import dataclasses
+import multiprocessing.util
+import os
+import sys
 import threading
+import traceback
+import uuid
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from pyutils._core.ranks import Group, gather_objects, get_world_size, is_enabled
-from pyutils._core.torch_compat import group_timeout
-from pyutils._core.warnings import warn
+from pyutils._core.ranks import Group, Ranks, gather_objects, get_rank, get_world_size
+from pyutils._core.torch_compat import group_timeout, store_prefix
 
 
 class Background:
-    """Runs one job at a time on a thread that the interpreter waits for before it exits."""
+    """Runs one save at a time on a thread, which has a process group of its own."""
 
     def __init__(self) -> None:
         self._job: _Job | None = None
-        self._errors: list[BaseException] = []
         self._group: Group = None
         self._destroy_group: weakref.finalize | None = None
-        weakref.finalize(self, _warn_of_unseen, self._errors)
 
     @property
     def is_busy(self) -> bool:
         return self._job is not None and not self._job.is_finished
 
-    def group_beside(self, group: Group) -> Group:
-        """Return a group of the same ranks, so that training's collectives keep their order."""
-        if not is_enabled():
-            return group
+    @property
+    def has_failed(self) -> bool:
+        return self._job is not None and self._job.error is not None
+
+    def on_gloo(self, ranks: Ranks) -> Ranks:
+        """Return ``ranks`` in another group, so that training's collectives keep their order."""
         if self._group is None:
-            self._group = _new_gloo_group(group)
+            self._group = _new_gloo_group(ranks)
             self._destroy_group = weakref.finalize(self, _destroy, self._group)
             self._destroy_group.atexit = False
-        return self._group
+        return dataclasses.replace(ranks, group=self._group, device=None)
 
     def start(self, function: Callable[[], None]) -> None:
-        job = _Job(function, self._errors)
+        job = _Job(function, self._group)
         job.start()
         self._job = job
 
@@ -48,9 +55,10 @@ class Background:
             job.wait()
             if self._job is job:  # A signal's handler may have started another.
                 self._job = None
+                job.at_exit.cancel()
                 job.join()
-        if self._errors:
-            raise self._errors.pop()
+                if job.error is not None:
+                    raise job.error
 
     def close(self) -> None:
         if self._destroy_group is not None:
@@ -59,18 +67,25 @@ class Background:
 
 
 class _Job(threading.Thread):
-    def __init__(self, function: Callable[[], None], errors: list[BaseException]) -> None:
+    def __init__(self, function: Callable[[], None], group: Group) -> None:
         super().__init__(name="Checkpointer", daemon=False)
-        self._functions, self._errors = [function], errors
+        self._work = [(function, group)]
         self._running = threading.Lock()
         self._running.acquire()
         self.is_finished = False
+        self.error: BaseException | None = None
+        # Unlike `atexit`, this also runs in a process that `multiprocessing` has forked.
+        self.at_exit = multiprocessing.util.Finalize(None, self._fail_exit, exitpriority=-1000)
 
     def run(self) -> None:
+        function, group = self._work.pop()
         try:
-            self._functions.pop()()  # Its copy of the state goes as soon as it returns.
+            function()
         except BaseException as error:
-            self._errors.append(error)
+            self.error = error
+            if group is not None and isinstance(error, RuntimeError) and "gloo" in str(error):
+                _disconnect(group)
+        del function  # It holds the copy of the state.
         self.is_finished = True
         self._running.release()
 
@@ -80,30 +95,66 @@ class _Job(threading.Thread):
         while not self.is_finished:
             self._running.acquire(timeout=0.1)
 
+    def _fail_exit(self) -> None:
+        """End the process with a non-zero status if the save failed and nobody has heard."""
+        if self.ident is not None:
+            self.wait()
+        if self.error is not None:
+            traceback.print_exception(self.error)
+            print(
+                "A background save failed, and nobody waited for it.", file=sys.stderr, flush=True
+            )
+            if multiprocessing.parent_process() is not None:
+                sys.stdout.flush()
+                os._exit(1)
+            sys.stderr = _FailsLastFlush(sys.stderr)
 
-def _new_gloo_group(like: Group) -> Group:
-    group = like or dist.group.WORLD
+
+class _FailsLastFlush:
+    """Makes Python exit with status 120. `os._exit` would skip exit handlers and lose buffers."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "flush" and sys.is_finalizing():
+            self._stream.flush()
+            raise OSError("a background save failed")
+        return getattr(self._stream, name)
+
+
+def _disconnect(group: Group) -> None:
+    """Close a gloo group's connections, so that no peer waits for this rank until its timeout.
+
+    Only a dead rank's neighbours see it die. gloo has no abort, but closes all after a timeout.
+    """
+    for peer in set(range(get_world_size(group))) - {get_rank(group)}:
+        with suppress(RuntimeError):
+            receipt: Any = dist.irecv(torch.empty(1, device="cpu"), group=group, group_src=peer)
+            receipt.wait(timedelta(milliseconds=1))
+
+
+def _new_gloo_group(like: Ranks) -> Group:
+    # After a restart, torchrun's store still has the dead ranks' addresses under the group's name.
+    prefix = like.first(lambda: uuid.uuid4().hex)
+    group = like.group or dist.group.WORLD
     ranks = dist.get_process_group_ranks(group)
     options: dict = {"use_local_synchronization": len(ranks) < get_world_size()}
     if ranks != sorted(ranks):
         options["sort_ranks"] = False
     try:
-        beside: Any = dist.new_group(ranks, group_timeout(group), "gloo", **options)
-        gather_objects(None, beside)  # Else one rank could close it while another still connects.
+        with store_prefix(prefix):
+            gloo: Any = dist.new_group(ranks, group_timeout(group), "gloo", **options)
+        gather_objects(None, gloo)  # Else one rank could close it while another still connects.
     except RuntimeError as error:
         raise RuntimeError(
             f"Background saves need a gloo group, and making it failed: {error}\n"
             "Set GLOO_SOCKET_IFNAME to the network interface that joins the machines, such as "
             "eth0, or use background=False."
         ) from error
-    return beside
+    return gloo
 
 
 def _destroy(group: Group) -> None:
     with suppress(ValueError):  # It went with the default group.
         dist.destroy_process_group(group)
-
-
-def _warn_of_unseen(errors: list[BaseException]) -> None:
-    for error in errors:
-        warn(f"A background save failed and nobody waited for it: {error}")

@@ -1,16 +1,15 @@
-"""The ``list`` and ``export`` commands of ``python -m pyutils``."""
+"""The ``list`` and ``export`` commands."""
 
 import argparse
 from pathlib import Path
 from typing import Any
 
 from pyutils._core.paths import as_path
+from pyutils._core.ranks import Ranks
 from pyutils._core.serialization import DamagedCheckpointError
-from pyutils.checkpoint._catalog import is_gone, list_directory
+from pyutils.checkpoint import _catalog
 from pyutils.checkpoint._export import export_weights
-from pyutils.checkpoint._manifest import NewerFormatError
-from pyutils.checkpoint._ranks import Ranks
-from pyutils.checkpoint._reading import verify
+from pyutils.checkpoint._format import NewerFormatError, verify
 
 _ROW = "{:<28} {:>10} {:>12} {:>6} {:>11}  {}"
 
@@ -30,7 +29,7 @@ def add_commands(subparsers: Any) -> None:
         "--average", type=int, default=1, metavar="N", help="take the mean of N checkpoints"
     )
     export.add_argument(
-        "--best", choices=["min", "max"], help="which metric is best (default: as in the run)"
+        "--best", choices=["min", "max"], help="which metric is best (default: as recorded)"
     )
     export.set_defaults(run=_export)
 
@@ -43,14 +42,14 @@ def step(text: str) -> int | str:
 def _list(args: argparse.Namespace) -> int:
     """Print a row for each checkpoint. The status is 1 if any fails verification."""
     directory = as_path(args.directory, "directory")
-    if not (entries := list_directory(directory).finished):
+    if not (entries := _catalog.list_directory(directory).finished):
         raise FileNotFoundError(f"{directory} has no checkpoints")
     print(_ROW.format("checkpoint", "step", "metric", "ranks", "size", "status"))
     status = 0
     for entry in reversed(entries):
-        *details, verdict = _describe(directory / entry.name)
-        if verdict == "ok" or not is_gone(directory / entry.name):
-            print(_ROW.format(entry.name, entry.step, *details, verdict), flush=True)
+        *details, verdict = _describe(entry.path)
+        if verdict == "ok" or not _catalog.was_pruned(entry):
+            print(_ROW.format(entry.path.name, entry.step, *details, verdict), flush=True)
             status |= verdict != "ok"
     return status
 

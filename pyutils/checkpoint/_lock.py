@@ -1,4 +1,4 @@
-"""The lock that lets one process at a time save into a directory."""
+"""The lock that keeps a second process from saving into a directory."""
 
 import os
 import sys
@@ -11,21 +11,20 @@ if sys.platform != "win32":
     import fcntl
 
 
-# A directory's device and inode.
-Key = tuple[int, int]
+_Inode = tuple[int, int]
 
 
 class DirectoryLock:
-    """Held for as long as something refers to it. All writers in a process share one."""
+    """An ``flock``, held for as long as something refers to it. A process's writers share one."""
 
-    def __init__(self, directory: Path, key: Key) -> None:
-        # Writers in this process take turns at changing the directory's entries, and leave the
+    def __init__(self, directory: Path, key: _Inode) -> None:
+        # Writers in this process change the directory's entries one at a time, and leave the
         # checkpoints that the others are still writing alone.
-        self.turn = threading.RLock()
+        self.mutex = threading.RLock()
         self.in_progress: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
         # Another thread may be just about to release an earlier lock, whose descriptor this adopts.
         earlier = _descriptors.pop(key, None)
-        descriptor = _lock(directory) if earlier is None else earlier[1]
+        descriptor = _flock(directory) if earlier is None else earlier[1]
         self._key, self._token = key, object()
         _descriptors[key] = self._token, descriptor
         # Not at exit, since an exit handler may still save.
@@ -37,23 +36,24 @@ class DirectoryLock:
         return _is_current(self._key, self._token)
 
 
-_held: weakref.WeakValueDictionary[Key, DirectoryLock] = weakref.WeakValueDictionary()
-_descriptors: dict[Key, tuple[object, int | None]] = {}
-_changing = threading.RLock()
+_held: weakref.WeakValueDictionary[_Inode, DirectoryLock] = weakref.WeakValueDictionary()
+_descriptors: dict[_Inode, tuple[object, int | None]] = {}
+_changing_locks = threading.RLock()
 
 
 def lock_directory(directory: Path) -> DirectoryLock:
+    """Return this process's lock on ``directory``, or raise if another process has one."""
     status = directory.stat()
     key = status.st_dev, status.st_ino
-    with _changing:
+    with _changing_locks:
         return _held.get(key) or _held.setdefault(key, DirectoryLock(directory, key))
 
 
-def _is_current(key: Key, token: object) -> bool:
+def _is_current(key: _Inode, token: object) -> bool:
     return _descriptors.get(key, (None,))[0] is token
 
 
-def _lock(directory: Path) -> int | None:
+def _flock(directory: Path) -> int | None:
     if sys.platform == "win32":
         return None
     descriptor = os.open(directory, os.O_RDONLY)
@@ -70,8 +70,8 @@ def _lock(directory: Path) -> int | None:
     return descriptor
 
 
-def _release(key: Key, token: object) -> None:
-    with _changing:
+def _release(key: _Inode, token: object) -> None:
+    with _changing_locks:
         if _is_current(key, token) and (descriptor := _descriptors.pop(key)[1]) is not None:
             with suppress(OSError):  # Closing is not enough if a child has just been forked.
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
@@ -79,8 +79,8 @@ def _release(key: Key, token: object) -> None:
 
 
 def _drop_inherited_locks() -> None:
-    global _changing
-    _changing = threading.RLock()
+    global _changing_locks
+    _changing_locks = threading.RLock()
     _held.clear()
     while _descriptors:
         if (descriptor := _descriptors.popitem()[1][1]) is not None:

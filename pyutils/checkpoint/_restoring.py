@@ -1,146 +1,99 @@
-"""Loading a checkpoint into every object, or into none."""
+"""One restore, which changes every object or none."""
 
-import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+import torch
 
-from pyutils._core import optimizers as _optimizers
-from pyutils._core.random_state import get_random_state, set_random_state
+from pyutils._core.nested import KeyPath
+from pyutils._core.random_state import set_random_state
+from pyutils._core.serialization import DamagedCheckpointError
+from pyutils._core.sharding import is_dtensor
 from pyutils._core.warnings import warn
-from pyutils._core.wrappers import match_names
-from pyutils.checkpoint import _data_loaders, _frozen
-from pyutils.checkpoint._catalog import saved_after
-from pyutils.checkpoint._manifest import Manifest
-from pyutils.checkpoint._objects import live_states, load_object, of_type
-from pyutils.checkpoint._ranks import Ranks, read_states
+from pyutils.checkpoint._catalog import Entry, list_directory
+from pyutils.checkpoint._format import Reader
+from pyutils.checkpoint._objects import Loader, Model, Stateful, Undo
 from pyutils.checkpoint._signals import handlers_postponed
-from pyutils.checkpoint._tree import snapshot
-
-Undo = list[Callable[[], None]]
 
 
-class Restoration:
-    """One call of `Checkpointer.restore`. Only `apply` changes the objects."""
+class Restore:
+    """Loads one checkpoint into ``kinds``. Only `apply` changes the objects."""
 
-    def __init__(self, objects: Mapping[str, Any], ranks: Ranks) -> None:
-        self._objects, self._ranks = dict(objects), ranks
-        self._frozen: dict[str, dict[str, Any]] = {}  # The live values of what was left out.
+    def __init__(self, kinds: Mapping[str, Stateful]) -> None:
+        self._kinds = sorted(kinds.values(), key=lambda kind: isinstance(kind, Loader))
         self.abandoned: list[str] = []  # On rank 0, the checkpoints that do not lead to this one.
 
     @functools.cached_property
     def _live(self) -> dict[str, Any]:
-        return live_states(self._objects)
+        return {kind.name: kind.live_state() for kind in self._kinds}
 
-    def read(self, path: Path, manifest: Manifest) -> int:
-        """Read a verified checkpoint, and return its step."""
-        self._path, self._saved_size = path, manifest.world_size
+    def read(self, entry: Entry, saved: Reader) -> Reader:
+        """Read what this rank needs, with each tensor sharded as the objects now have it."""
 
         def read_own() -> None:
-            size = manifest.world_size
-            self._saved = read_states(path, size, self._ranks, self._objects, self._live)
-            if self._ranks.rank == 0:
-                self.abandoned = [*self._saved.get("abandoned", ()), *saved_after(path)]
+            record, like = saved.own, dict[KeyPath, torch.Tensor]()
+            record.require(self._live, saved.path)
+            record.objects = {name: record.objects[name] for name in self._live}
+            for kind in self._kinds:
+                with _blaming(kind, saved, OSError, DamagedCheckpointError):
+                    like |= kind.prepare(saved, self._live[kind.name])
+            if record.sharded or any(map(is_dtensor, like.values())):
+                from pyutils.checkpoint._sharded import read_sharded
 
-        self._ranks.each(read_own)
-        return manifest.step
+                record.objects = read_sharded(record.objects, record.sharded, saved.path, like)
+            if saved.ranks.rank == 0:
+                later = (e for e in list_directory(entry.path.parent).finished if e > entry)
+                self.abandoned = [*record.abandoned, *(e.path.name for e in later)]
 
-    def apply(self) -> None:
-        differing = {}
-        for name, left_out in self._saved.get("frozen", {}).items():
-            if name in self._objects:
-                live = self._live.get(name, {})
-                self._frozen[name], differing[name] = _frozen.compare(live, left_out)
-        for note in self._ways_to_differ():
-            warn(note)
+        saved.ranks.each(read_own)
+        return saved
 
-        undo: Undo = []
+    def apply(self, saved: Reader) -> None:
+        models = [kind for kind in self._kinds if isinstance(kind, Model)]
+        changed = [model.changed_frozen(saved, self._live[model.name]) for model in models]
+        undos: list[tuple[str, Undo]] = []
 
         def load_all() -> None:
-            for name, names in differing.items():
-                if names:
-                    raise _frozen.mismatch_error(name, names, self._path)
-            loaders = of_type(self._objects, DataLoader)
-            order = [name for name in self._objects if name not in loaders]
-            order += loaders if self._ranks.size == self._saved_size else ()
+            for model, names in zip(models, changed, strict=True):
+                with _blaming(model, saved):
+                    model.check_frozen(names)
             # All copies come first, because one object can be part of another.
-            ways_back = {name: self._way_back(name) for name in order}
-            for name in order:
-                undo.extend(ways_back[name])
-                self._load(name)
-            if self._ranks.rank < self._saved_size:
-                set_random_state(self._saved["random"])
+            backups = [kind.backup(saved, self._live[kind.name]) for kind in self._kinds]
+            for kind, undo in zip(self._kinds, backups, strict=True):
+                undos.append((kind.name, undo))
+                with _blaming(kind, saved):
+                    kind.load(saved, self._live[kind.name])
+            if not saved.is_new_rank:
+                set_random_state(saved.own.random)
+            if saved.is_resized:
+                warn(
+                    f"{saved.path} was saved by {saved.manifest.world_size} ranks and is restored "
+                    f"on {saved.ranks.size}, so the run will not repeat exactly"
+                )
 
         try:
-            self._ranks.each(load_all)
-        except BaseException:
+            saved.ranks.each(load_all)
+        except BaseException as error:
+            failures = []
             with handlers_postponed(even_ctrl_c=True):
-                for step in undo:
-                    # The first error is the one to report, and the other objects must go back.
-                    with suppress(BaseException):
-                        step()
+                for name, undo in undos:
+                    try:
+                        undo()
+                    except BaseException as failure:  # The other objects must still go back.
+                        failures.append(f"{name!r} could not be put back ({failure!r})")
+            if failures and isinstance(error, Exception):
+                raise RuntimeError(f"{error}\nAfter that, {'; '.join(failures)}") from error
             raise
-
-    def _ways_to_differ(self) -> list[str]:
-        if self._ranks.size != self._saved_size:
-            return [
-                f"{self._path} was saved by {self._saved_size} ranks and is restored on "
-                f"{self._ranks.size}, so the run will not repeat exactly: loaders start their "
-                "epoch again, and new ranks keep their own random state"
-            ]
-        return [
-            f"The run may not repeat exactly with the loader {name!r}: {reason}"
-            for name, loader in of_type(self._objects, DataLoader).items()
-            if (reason := _data_loaders.why_inexact(loader))
-        ]
-
-    def _load(self, name: str) -> None:
-        item, state = self._objects[name], self._saved["objects"][name]
-        source = f"{name!r} from {self._path}"
-        try:
-            if isinstance(item, DataLoader):
-                _data_loaders.resume_loader(item, state, self._saved["generators"].get(name))
-            else:
-                shapes = self._saved.get("shapes", {}).get(name)
-                load_object(item, _with_values(state, self._frozen.get(name)), source, shapes)
-        except Exception as error:
-            reason = f"{type(error).__name__}: {error}"
-            raise RuntimeError(f"Cannot restore {source}: {reason}") from error
-
-    def _way_back(self, name: str) -> Undo:
-        item = self._objects[name]
-        load_method = getattr(type(item), "load_state_dict", None)
-        if load_method is Optimizer.load_state_dict or _optimizers.is_zero(item):
-            return [_optimizers.undo_by_reference(item)]
-        steps = [_data_loaders.undo_attributes(item)] if isinstance(item, DataLoader) else []
-        with suppress(Exception):  # It has no state to give, or none that can be copied.
-            live, kept = self._live[name], {}
-            if frozen := self._frozen.get(name):
-                kept = {key: live[key] for key in match_names(live, frozen).values()}
-                live = _frozen.without(live, kept)
-            steps.append(
-                functools.partial(load_object, item, _with_values(snapshot(live), kept), name, None)
-            )
-        return steps
 
 
 @contextmanager
-def random_state_undone_on_error() -> Iterator[None]:
-    before = get_random_state()
+def _blaming(kind: Stateful, saved: Reader, *unchanged: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except BaseException:
-        set_random_state(before)
+    except unchanged:
         raise
-
-
-def _with_values(state: Any, values: Mapping[str, Any] | None) -> Any:
-    if values:
-        state = copy.copy(state)
-        state.update(values)
-    return state
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+        raise RuntimeError(f"Cannot restore {kind.name!r} from {saved.path}: {reason}") from error

@@ -19,10 +19,11 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from pyutils._core.atomic import errors_naming, move_file
-from pyutils._core.nested import KeyPath, leaves_by_path
+from pyutils._core.nested import KeyPath, map_by_path
 from pyutils._core.ranks import Group
 from pyutils._core.wrappers import strip_prefixes
-from pyutils.checkpoint._manifest import Checksums, create_file
+from pyutils.checkpoint._format import Checksums, create_file
+from pyutils.checkpoint._tensors import replace_leaves
 
 
 def storage_keys(tensors: Mapping[KeyPath, DTensor], world_size: int) -> dict[str, KeyPath]:
@@ -54,10 +55,20 @@ def write_shards(tensors: dict[str, DTensor], directory: Path, group: Group) -> 
     return files.checksums
 
 
-def read_shards(
-    keys: Mapping[str, KeyPath], directory: Path, layouts: "Layouts"
-) -> dict[KeyPath, torch.Tensor]:
-    """Read this rank's part of each tensor, however it was split. Uses no collectives."""
+def read_sharded(
+    states: dict[str, Any],
+    keys: Mapping[str, KeyPath],
+    directory: Path,
+    like: Mapping[KeyPath, torch.Tensor],
+) -> dict[str, Any]:
+    """Fill in the shards of ``states``, and split each tensor as its match in ``like`` is split.
+
+    How it was saved does not matter. Uses no collectives.
+    """
+    layouts = _Layouts(like)
+    states = map_by_path(layouts.distribute, states)
+    if not (keys := {key: path for key, path in keys.items() if path[0] in states}):
+        return states
     reader = _SafeReader(directory)
     saved: dict[str, Any] = reader.read_metadata().state_dict_metadata
     tensors = {
@@ -68,22 +79,12 @@ def read_shards(
     with _first_failure(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         dcp.load(tensors, storage_reader=reader, planner=planner, no_dist=True)
-    return {path: tensors[key] for key, path in keys.items()}
+    return replace_leaves(states, {path: tensors[key] for key, path in keys.items()})
 
 
-class Layouts:
-    """How the live objects lay out each tensor, which need not be how it was saved."""
-
-    def __init__(self, objects: Mapping[str, Any], states: Mapping[str, Any]) -> None:
-        own = {
-            path: value for path, value in leaves_by_path(states) if isinstance(value, torch.Tensor)
-        }
-        self._like = {_bare(path): value for path, value in own.items()} | own
-        # A new optimizer has no state yet. It would make it like the parameter.
-        for name, optimizer in objects.items():
-            if isinstance(optimizer, torch.optim.Optimizer):
-                params = (param for group in optimizer.param_groups for param in group["params"])
-                self._like.update(((name, "state", i), param) for i, param in enumerate(params))
+class _Layouts:
+    def __init__(self, like: Mapping[KeyPath, torch.Tensor]) -> None:
+        self._like = {**{_bare(path): value for path, value in like.items()}, **like}
 
     def empty(self, path: KeyPath, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
         like = self._find(path)
@@ -157,11 +158,11 @@ class _SafeReader(dcp.FileSystemReader):
 
 
 def why_metadata_is_refused(path: Path) -> str | None:
-    """Return why `read_shards` would refuse the metadata, to which a later torch may add."""
+    """Return why `read_sharded` would refuse the metadata, to which a later torch may add."""
     try:
         _read_metadata(path)
     except pickle.UnpicklingError as error:
-        return f"{error}. Upgrade torch-pyutils for this version of torch."
+        return f"{error}. Upgrade pyutils for this version of torch."
     return None
 
 

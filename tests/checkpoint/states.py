@@ -1,8 +1,11 @@
 """Small objects to checkpoint, whose state shows which step it is from."""
 
+from unittest import mock
+
 import torch
 
 from pyutils import Checkpointer
+from pyutils.checkpoint import _tensors
 
 
 class Box:
@@ -59,3 +62,8 @@ def listed(directory):
 
 def steps(directory):
     return [int(path.name.split("-")[-1]) for path in saved(directory)]
+
+
+def cpu_as_gpu(allocate=lambda size: torch.empty(size, dtype=torch.uint8)):
+    """Send CPU tensors down the paths of those on a GPU, with ordinary memory for pinned."""
+    return mock.patch.multiple(_tensors, is_on_gpu=_tensors.is_dense, _pinned_bytes=allocate)

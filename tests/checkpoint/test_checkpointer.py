@@ -5,21 +5,24 @@ import errno
 import fractions
 import gc
 import math
-import subprocess
+import multiprocessing
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from pyutils import Checkpointer
 from pyutils.checkpoint._store import Store
-from tests.checkpoint.states import Box, Run, saved, steps
+from tests.checkpoint.states import Box, Run, cpu_as_gpu, saved, steps
 from tests.faults import file_size_limit, names
 from tests.memory import peak_heap_growth
+from tests.processes import run_python
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*sparse.*invariant")
@@ -82,8 +85,10 @@ class TestKeeping:
         run = Run(tmp_path).save(10, 20, 30)
         run.restore(10)
         run.save(11, 12)
-        assert steps(tmp_path) == [30, 11, 12]
+        assert steps(tmp_path) == [10, 20, 30, 11, 12]
         assert Run(tmp_path).restore() == 12
+        run.save(25)
+        assert steps(tmp_path) == [30, 11, 12, 25]
 
     def test_never_deletes_what_is_not_ours(self, tmp_path):
         directory, elsewhere = tmp_path / "run", tmp_path / "elsewhere"
@@ -222,21 +227,73 @@ class TestBackground:
         assert run.restore() == 1
         assert run.save(4).restore() == 4
 
-    def test_a_script_that_ends_finishes_its_save_and_reports_a_failure(self, tmp_path):
+    def test_due_raises_the_error_too(self, tmp_path):
+        (tmp_path / "file").touch()
+        run = Run(tmp_path / "file", background=True).save(1)
+        with pytest.raises(FileExistsError):
+            for _ in range(3000):
+                run.checkpointer.due()
+                time.sleep(0.01)
+
+    @pytest.mark.slow
+    def test_a_script_that_ends_finishes_its_save_and_exits_with_a_failure(self, tmp_path):
         (tmp_path / "file").touch()
         script = (
-            "import sys, time\n"
+            "import atexit, sys, time\n"
+            "atexit.register(print, 'Exit handlers ran')\n"
             "from tests.checkpoint.states import Run\n"
             "from pyutils.checkpoint._store import Store\n"
             "begin = Store.begin\n"
             "Store.begin = lambda *args: time.sleep(0.3) or begin(*args)\n"
             "runs = [Run(d, size=10**6, background=True).save(1) for d in sys.argv[1:]]\n"
         )
-        command = [sys.executable, "-c", script, tmp_path / "run", tmp_path / "file"]
-        root = Path(__file__).parents[2]
-        result = subprocess.run(command, cwd=root, capture_output=True, text=True, check=True)
-        assert result.stderr.count("Warning: A background save failed") == 1
+        result = run_python("-c", script, tmp_path / "run", tmp_path / "file")
+        assert result.returncode == 120 and result.stdout == "Exit handlers ran\n"
+        assert result.stderr.count("A background save failed") == 1
+        assert "FileExistsError" in result.stderr
         assert Run(tmp_path / "run", size=10**6).restore() == 1
+
+    @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+    @pytest.mark.parametrize(("name", "status"), [("run", 0), ("file", 1)])
+    def test_so_does_a_child_process(self, tmp_path, name, status):
+        (tmp_path / "file").touch()
+        run = Run(tmp_path / name, background=True)
+        child = multiprocessing.get_context("fork").Process(target=run.save, args=(1,))
+        child.start()
+        child.join(60)
+        assert child.exitcode == status and steps(tmp_path / "run") == [1] * (not status)
+
+    def test_copies_from_gpus_are_packed_into_few_pinned_blocks(self, tmp_path):
+        sizes = []
+
+        def allocate(size):
+            sizes.append(size)
+            return torch.empty(size, dtype=torch.uint8)
+
+        # Pinned one by one, each of the first 48 would take almost twice its size.
+        tensors = [torch.rand(2100) for _ in range(48)]
+        tensors += [tensors[0], torch.rand(5, 3).bfloat16().t(), torch.tensor(True), torch.ones(0)]
+        expected, box = copy.deepcopy(tensors), Box(tensors)
+        with cpu_as_gpu(allocate), Checkpointer(tmp_path, {"box": box}, background=True) as saver:
+            saver.save(1)
+            tensors[0].zero_()
+        assert sizes == [1 << 19] and saver.restore() == 1
+        torch.testing.assert_close(box.state, expected, rtol=0, atol=0, check_stride=True)
+        assert box.state[0].data_ptr() == box.state[48].data_ptr()
+        assert (saved(tmp_path)[0] / "rank-0.pt").stat().st_size < 450_000
+
+    def test_a_pinned_block_is_free_again_before_the_next_save_asks(self, tmp_path):
+        blocks = []
+
+        def allocate(size):
+            assert all(block.expired() for block in blocks)
+            block = torch.empty(size, dtype=torch.uint8)
+            blocks.append(StorageWeakRef(block.untyped_storage()))
+            return block
+
+        with cpu_as_gpu(allocate):
+            assert Run(tmp_path, background=True).save(1, 2, 3).restore() == 3
+        assert len(blocks) == 3
 
 
 def heap_growth_of_saving(directory, background):

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pyutils.checkpoint import _manifest
+from pyutils.checkpoint import _format
 from tests.checkpoint.states import Run, saved, steps
 from tests.faults import Disk, Killed, file_size_limit, flip_bit, kill_when_ready, names
 
@@ -44,6 +44,7 @@ def test_the_order_of_syncs_renames_and_deletions(tmp_path):
 
 @pytest.mark.parametrize("how", ["error", "kill", "background error"])
 @pytest.mark.parametrize("step", [2, 3], ids=["same step", "next step"])
+@pytest.mark.slow
 def test_a_failure_of_every_call_in_turn(tmp_path, how, step):
     start = tmp_path / "start"
     Run(start, keep=1).save(1, metric=0.5).save(2)
@@ -52,6 +53,7 @@ def test_a_failure_of_every_call_in_turn(tmp_path, how, step):
     for n in itertools.count():
         directory = Path(shutil.copytree(start, tmp_path / str(n)))
         run = Run(directory, keep=1, background=how == "background error")
+        run.checkpointer.restore()
         with (
             Disk(directory, n, kill=how == "kill").watching() as disk,
             warnings.catch_warnings(record=True),
@@ -102,6 +104,7 @@ def test_a_failed_save_prunes_nothing(tmp_path, fault):
         run.box.state = threading.Lock()
         with pytest.raises(TypeError, match="pickle"):
             run.checkpointer.save(12)
+        run.fill(0)
     assert steps(tmp_path) == [9, 10, 11] and len(names(tmp_path)) == 3
     assert run.restore() == 11
 
@@ -128,6 +131,7 @@ def save_forever(ready, directory, progress, background):
 
 
 @pytest.mark.parametrize("background", [False, True])
+@pytest.mark.slow
 def test_real_kills_at_random_moments(tmp_path, background):
     directory, progress = tmp_path / "run", tmp_path / "progress"
     Run(directory, size=200_000).save(0)
@@ -200,7 +204,7 @@ class TestDamage:
 def test_a_flipped_bit_in_the_format_number_is_damage(tmp_path):
     Run(tmp_path).save(1, 2)
     path = saved(tmp_path)[-1] / "manifest.json"
-    flip_bit(path, path.read_bytes().index(b'"format": 1') + 10, bit=1)
+    flip_bit(path, path.read_bytes().index(b'"format": 2') + 10, bit=0)
     assert b'"format": 3' in path.read_bytes()
     assert_falls_back(tmp_path, path)
 
@@ -220,9 +224,9 @@ def test_damage_is_found_even_if_torch_writes_no_crcs(tmp_path):
 def test_a_newer_format_is_refused_by_name_and_never_pruned(tmp_path, monkeypatch):
     run = Run(tmp_path, keep=1).save(1)
     with monkeypatch.context() as patch:
-        patch.setattr(_manifest, "FORMAT", 2)
+        patch.setattr(_format, "FORMAT", 3)
         Run(tmp_path).save(2)
-    with pytest.raises(RuntimeError, match=r"step-2 has checkpoint format 2.*up to 1"):
+    with pytest.raises(RuntimeError, match=r"step-2 has checkpoint format 3.*up to 2"):
         run.restore()
     run.save(3, 4)
     assert steps(tmp_path) == [2, 4]

@@ -11,7 +11,7 @@ from collections import deque
 import pytest
 
 from pyutils import Checkpointer
-from pyutils.checkpoint._manifest import Manifest
+from pyutils.checkpoint._format import Manifest, Retention
 from tests.checkpoint.states import Box, Run, saved, steps
 from tests.faults import Disk, flip_bit, kill_when_ready
 from tests.ranks import rank_outcomes
@@ -65,8 +65,10 @@ def test_a_save_makes_no_more_file_calls_beside_more_checkpoints(tmp_path, polic
         directory = tmp_path / str(count)
         for serial in range(count):
             (path := directory / f"save-{serial:06}-step-{2 * serial}").mkdir(parents=True)
-            Manifest(2 * serial, float(serial), 1, {}).write(path)
-        run = Run(directory, **policy).save(1001, 1003)
+            Manifest(2 * serial, float(serial), 1, {}, 0, [], Retention()).write(path)
+        run = Run(directory, **policy)
+        run.checkpointer._store.join(0)
+        run.save(1001, 1003)
         with Disk(directory).watching() as disk:
             run.save(1005)
         assert len(saved(directory)) == count + (policy["keep"] or 3)

@@ -1,6 +1,7 @@
-"""The torchrun example, killed in mid-run and started again."""
+"""The torchrun example, in which a rank is killed and torchrun starts all of them again."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,13 +12,12 @@ import pytest
 import torch
 
 from pyutils import EMA, Checkpointer, find_free_port
-from tests.checkpoint.states import steps
 from tests.ranks import LOOPBACK, run_ranks
 
 pytest.importorskip("torchdata")
 from examples import train_distributed
 
-STEPS_PER_EPOCH = 16
+EPOCHS, STEPS_PER_EPOCH = 5, 16
 
 
 def children(pid):
@@ -31,7 +31,7 @@ def children(pid):
 def torchrun(arguments):
     """Start the example. On leaving, kill its ranks and then the launcher, if they still run."""
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={find_free_port()}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={find_free_port()}", "--max-restarts=1"]
     variables = {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
     variables["PYTHONPATH"] = str(Path(sys.modules["pyutils"].__file__).parents[1])
     with subprocess.Popen(
@@ -59,23 +59,21 @@ def final_weights(directory):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-def test_a_killed_run_ends_like_an_undisturbed_one(tmp_path, monkeypatch, parallel):
-    def arguments(name, epochs):
-        options = {"parallel": parallel, "output": tmp_path / name, "epochs": epochs}
+@pytest.mark.slow
+def test_a_killed_run_ends_like_an_undisturbed_one(tmp_path, monkeypatch):
+    def arguments(name):
+        options = {"parallel": "fsdp", "output": tmp_path / name, "epochs": EPOCHS}
         return [f"--{key}={value}" for key, value in options.items()] + ["--save-every=7"]
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    with torchrun(arguments("killed", epochs=10**6)) as launcher:
-        assert any(line.startswith("step 28 ") for line in launcher.stdout)
-    survived = steps(tmp_path / "killed")[-1]
-    epochs = survived // STEPS_PER_EPOCH + 2
-
-    with torchrun(arguments("killed", epochs)) as launcher:
-        output, _ = launcher.communicate(timeout=180)
-    assert launcher.returncode == 0 and f"Starting after step {survived}\n" in output
-    run_ranks(train_distributed.main, arguments("undisturbed", epochs), timeout=180)
+    with torchrun(arguments("killed")) as launcher:
+        assert any(line.startswith("step 21 ") for line in launcher.stdout)
+        os.kill(max(children(launcher.pid)), signal.SIGKILL)
+        output, _ = launcher.communicate(timeout=300)
+    [survived] = re.findall(r"Starting after step (\d+)", output)
+    assert launcher.returncode == 0 and 14 <= int(survived) < EPOCHS * STEPS_PER_EPOCH
+    run_ranks(train_distributed.main, arguments("undisturbed"), timeout=180)
 
     resumed, undisturbed = (final_weights(tmp_path / name) for name in ("killed", "undisturbed"))
-    assert resumed[0] == epochs * STEPS_PER_EPOCH
+    assert resumed[0] == EPOCHS * STEPS_PER_EPOCH
     torch.testing.assert_close(resumed, undisturbed, rtol=0, atol=0)

@@ -1,7 +1,9 @@
 """`export_weights`, and the commands of ``python -m pyutils``."""
 
 import argparse
+import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import pyutils
 from pyutils import Checkpointer, export_weights, safe_torch_load
-from pyutils.checkpoint import _checkpointer, add_commands
+from pyutils.checkpoint import _objects, add_commands
 from tests.checkpoint.states import Run, saved
 from tests.faults import flip_bit, names
 from tests.memory import extra_peak_bytes
@@ -40,13 +42,7 @@ def train(directory, sharded=False, record_ties=True):
     if sharded:
         fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
     if not record_ties:
-        write = _checkpointer.write_checkpoint
-
-        def write_as_released(*args, contents, **options):
-            contents.pop("ties", None)
-            write(*args, contents=contents, **options)
-
-        _checkpointer.write_checkpoint = write_as_released
+        _objects.Model.annotate = _objects.Stateful.annotate
     ema, optim = pyutils.EMA(model, 0.5), torch.optim.Adam(model.parameters(), lr=0.1)
     for _ in range(2):
         model(torch.arange(7)).sin().sum().backward()
@@ -97,12 +93,13 @@ def value(directory, **options):
     return export_weights(directory, **options)["weight"].unique().item()
 
 
-def test_which_checkpoints_are_taken(tmp_path):
+def test_which_checkpoints_are_taken(tmp_path, capsys):
     run = Run(tmp_path, keep=None, best="max").save(1, metric=0).save(3, metric=1).save(8, 9)
     run.save(5)  # The run has gone back to step 3.
     assert (value(tmp_path), value(tmp_path, step=8), value(saved(tmp_path)[0])) == (5, 8, 1)
     assert (value(tmp_path, step="best"), value(tmp_path, step="best", best="min")) == (3, 1)
     assert (value(tmp_path, average=3), value(tmp_path, step=8, average=3)) == (3, 4)
+    assert capsys.readouterr().out == "Averaged steps 1, 3, 5\nAveraged steps 1, 3, 8\n"
     flip_bit(saved(tmp_path)[1] / "rank-0.pt", 100)
     with pytest.warns(UserWarning, match="damaged"):
         assert value(tmp_path, average=2) == 3
@@ -117,6 +114,20 @@ def test_abandoned_checkpoints_are_not_averaged(tmp_path):
                 model.weight.fill_(step)
                 checkpointer.save(step)
     assert (value(tmp_path, average=3), value(tmp_path, step=3, average=3)) == (4, 2)
+
+
+def test_another_runs_checkpoints_are_not_averaged(tmp_path):
+    Run(tmp_path).save(1, 9)
+    Run(tmp_path).save(5, 7)
+    with pytest.raises(ValueError, match="has only 2"):
+        value(tmp_path, average=3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_folder_whose_name_is_not_utf_8(tmp_path):
+    directory = tmp_path / os.fsdecode(b"caf\xe9")
+    Run(directory).save(1, 3)
+    assert value(directory, average=2) == 2 and Run(directory).restore() == 3
 
 
 def test_an_ema_of_a_submodule_overwrites_no_other_layer(tmp_path):

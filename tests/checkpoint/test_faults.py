@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pyutils import DamagedCheckpointError, export_weights, safe_torch_load, save_on_master
+from pyutils import DamagedCheckpointError, export_weights, safe_torch_load
 from tests.checkpoint.states import Run, listed, saved, steps
 from tests.faults import Disk, Killed, flip_bit, mounted, names
 from tests.versions import ZIPPED_OR_NOT
@@ -42,11 +42,13 @@ def copies(start):
         ("mountpoint", "kill"),
     ],
 )
+@pytest.mark.slow
 def test_every_call_of_two_saves(tmp_path, mount, fault):
     # On a bucket the first save finds out that it cannot rename, and the second knows.
     Run(tmp_path / "start", keep=1).save(1, metric=0.5).save(2)
     for n, directory in copies(tmp_path / "start"):
         run, finished = Run(directory, keep=1), 2
+        run.restore()
         options = {"error": errno.EIO, "reads": True} | FAULTS[fault]
         with mounted(mount):
             with (
@@ -140,29 +142,3 @@ class TestBuckets:
                 Run(tmp_path).restore()
             run.save(2, 3)
         assert steps(tmp_path) == [1, 3]
-
-
-class TestOneFileWithNoRename:
-    def test_a_new_file_is_quiet_and_overwriting_warns(self, tmp_path):
-        path = tmp_path / "last.pth"
-        with mounted("mountpoint"):
-            save_on_master(1, path)
-            with pytest.warns(UserWarning, match=r"cannot rename.*last\.pth"):
-                save_on_master(2, path)
-        assert torch.load(path) == 2 and names(tmp_path) == ["last.pth"]
-
-    def test_a_failure_leaves_a_whole_copy(self, tmp_path):
-        warnings.filterwarnings("ignore", ".*cannot rename")
-        path = tmp_path / "last.pth"
-        for n in itertools.count():
-            save_on_master("old", path)
-            with mounted("mountpoint"), Disk(tmp_path, n, reads=True).watching() as disk:
-                try:
-                    save_on_master("new", path)
-                    whole = path
-                except OSError as error:
-                    whole = error.strerror.partition("new contents are in ")[2] or path
-            assert safe_torch_load(whole) in ("old", "new")
-            if not disk.failed:
-                break
-        assert torch.load(path) == "new" and names(tmp_path) == ["last.pth"]

@@ -57,6 +57,10 @@ def write(directory, shard=True):
 
 def check(directory, same_world_size=True, shard=True):
     rank, objects = pyutils.dist.get_rank(), make_objects(shard)
+    if not same_world_size:
+        with pytest.raises(RuntimeError, match=r"'loader'.*saved by 2 ranks.*leave it out"):
+            pyutils.Checkpointer(directory, objects).restore()
+        del objects["loader"]
     assert pyutils.Checkpointer(directory, objects).restore("best") == 12
     weight = torch.tensor([[2.0, 4.0], [4.0, 8.0], [6.0, 12.0]])
     momentum = objects["optim"].state[objects["model"].weight]["momentum_buffer"]
@@ -66,7 +70,7 @@ def check(directory, same_world_size=True, shard=True):
     assert objects["ema"].num_updates == 1
     assert (objects["meter"].avg, objects["logger"].loss.value) == (10 + rank, 20 + rank)
     assert torch.equal(objects["box"].state, torch.arange(256.0))
-    assert [*objects["loader"]] == [*range(1 + rank if same_world_size else 0, 5)]
+    assert not same_world_size or [*objects["loader"]] == [*range(1 + rank, 5)]
     assert random.random() == random.Random(rank).random()
     assert np.random.random() == np.random.RandomState(rank).random()
     assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(rank))
@@ -110,10 +114,16 @@ def test_what_is_written_today_follows_the_description(tmp_path):
         for path in directory.iterdir()
         if path.name != "manifest.json"
     }
-    assert manifest == {"format": 1, "step": 12, "metric": 0.5, "world_size": 2, "files": files}
+    assert manifest == {
+        **{"format": 2, "step": 12, "metric": 0.5, "world_size": 2, "files": files, "run": 1},
+        "objects": list(make_objects()),
+        "retention": {"keep": 3, "keep_every": None, "best": "min"},
+    }
 
     contents = torch.load(directory / "rank-1.pt", weights_only=True)
-    assert contents.keys() == {"format", "objects", "shared", "sharded", "random", "generators"}
+    assert contents.keys() == {"format", "objects", "shared", "sharded", "random", "generators"} | {
+        *("ties", "buffers", "parameters", "samplers")
+    }
     assert contents["shared"] == [("box",)] and contents["objects"]["box"] is None
     assert contents["sharded"] == {
         "model.weight": ("model", "weight"),

@@ -8,7 +8,6 @@ import time
 import warnings
 import zlib
 from datetime import timedelta
-from unittest import mock
 
 import pytest
 import torch
@@ -19,12 +18,14 @@ from torch.distributed.fsdp import fully_shard
 
 import pyutils
 from pyutils import Checkpointer
-from pyutils._core.sharding import whole
+from pyutils._core.sharding import full_tensor
 from pyutils.dist import get_rank
-from tests.checkpoint.states import Box, saved, steps
+from tests.checkpoint.states import Box, cpu_as_gpu, saved, steps
 from tests.faults import mounted, names
 from tests.memory import extra_peak_bytes
 from tests.ranks import rank_outcomes, run_ranks
+
+pytestmark = pytest.mark.slow
 
 
 def sharded_model(values=(1.0, 2.0, 3.0, 4.0), group=None):
@@ -38,7 +39,7 @@ def sharded_model(values=(1.0, 2.0, 3.0, 4.0), group=None):
 
 
 def weights(model):
-    return whole(model.weight).flatten().tolist()
+    return full_tensor(model.weight).flatten().tolist()
 
 
 def check_tensors_with_one_crc(directory):
@@ -55,7 +56,7 @@ def check_tensors_with_one_crc(directory):
 def check_only_rank_zero_copies_what_gpus_share(directory):
     state = torch.ones(1 << 20)
     with (
-        mock.patch("pyutils.checkpoint._objects.on_accelerator", return_value=True),
+        cpu_as_gpu(),
         Checkpointer(directory, {"box": Box(state)}, background=True) as checkpointer,
     ):
         copies = extra_peak_bytes(lambda: checkpointer.save(1)) / state.nbytes
@@ -67,30 +68,6 @@ def check_calls_out_of_step(directory):
     with pytest.raises(RuntimeError, match=r"Checkpointer\.save.*Checkpointer\.due"):
         checkpointer.due() if get_rank() else checkpointer.save(1)
     assert Checkpointer(directory, {}, interval=1000 * get_rank()).due()
-
-
-def check_one_file(directory):
-    directory.mkdir(exist_ok=True)
-    model = sharded_model()
-    for state in ({"model": model.state_dict()}, model):
-        with pytest.raises(ValueError, match="Checkpointer"):
-            pyutils.save_on_master(state, directory / "last.pth")
-    assert not (directory / "last.pth").exists()
-
-    with pytest.warns(UserWarning, match="only this rank's shards"):
-        pyutils.save_checkpoint(model, None, None, False, 1, directory / str(get_rank()))
-    dist.barrier()
-    fresh, other = sharded_model([0.0] * 4), directory / str(1 - get_rank())
-    for load in (
-        lambda: pyutils.load_checkpoint(fresh, None, other),
-        lambda: pyutils.restart_from_checkpoint(other / "checkpoint.pth", model=fresh),
-        lambda: pyutils.safe_torch_load(other / "checkpoint.pth"),
-    ):
-        with pytest.raises(ValueError, match=f"holds rank {1 - get_rank()}'s shards"):
-            load()
-    assert weights(fresh) == [0] * 4
-    pyutils.restart_from_checkpoint(directory / str(get_rank()) / "checkpoint.pth", model=fresh)
-    assert weights(fresh) == [1, 2, 3, 4]
 
 
 def check_shards_on_a_bucket(directory):
@@ -254,7 +231,7 @@ def save_without_frozen(directory):
     checkpointer = Checkpointer(directory, {"model": model}, frozen=False)
     nn.init.ones_(model.bias)
     checkpointer.save(1)
-    with pytest.raises(RuntimeError, match="frozen parameters weight"):
+    with pytest.raises(RuntimeError, match="frozen parameters 'weight'"):
         Checkpointer(directory, {"model": frozen_model([1.0, 2.0, 3.0, 5.0])}).restore()
 
 

@@ -1,5 +1,6 @@
 """The kinds of object that `Checkpointer` takes, and restoring all of them or none."""
 
+import argparse
 import copy
 
 import pytest
@@ -52,6 +53,15 @@ class TestPlainValues:
             checkpointer.restore()
         assert progress == {"epoch": 3, "losses": [0.5], "scale": 2, "row": 1}
         assert progress["scale"] is scale and data.tolist() == [1, 2]
+
+    def test_credentials_stay_out_of_the_file_and_in_the_live_dict(self, tmp_path):
+        def settings(secret, rate):
+            args = argparse.Namespace(hf_token=secret, pad_token=f"<{rate}>", lr=rate)
+            return {"args": args, "wandb_api_key": secret, "data": [f"https://a/b?sig={secret}"]}
+
+        restored = round_trip(tmp_path, settings("old-value", 1), settings("new-value", 2))
+        assert restored == settings("new-value", 1)
+        assert b"old-value" not in (saved(tmp_path)[0] / "rank-0.pt").read_bytes()
 
     def test_a_dict_of_stateful_objects_is_refused(self, tmp_path):
         with pytest.raises(TypeError, match=r"objects\['all'\]\['heads'\]\[0\] is a Linear"):
@@ -138,6 +148,25 @@ class TestOptimizers:
         with pytest.raises(RuntimeError, match="'a' is in the place of 'c'"):
             round_trip(tmp_path, named("a", "b"), named("c", "b"))
 
+    def test_the_models_names_give_each_parameter_its_own_state(self, tmp_path):
+        def make(*groups):
+            model = nn.ParameterDict(dict(zip("qkv", ones(2, 2, 2), strict=True)))
+            optim = torch.optim.Adam([{"params": [model[x] for x in names]} for names in groups])
+            return model, optim, Checkpointer(tmp_path, {"model": model, "optim": optim})
+
+        model, optim, checkpointer = make("qk", "v")
+        for value, name in enumerate("qkv"):
+            model[name].grad = torch.full([2], 10.0 * value)
+        optim.step()
+        model["k"].grad += 1
+        checkpointer.save(1)
+        model, optim, checkpointer = make("kq", "v")
+        checkpointer.restore()
+        assert [optim.state[model[name]]["exp_avg"][0].item() for name in "qkv"] == [0, 1, 2]
+        assert model["k"].grad.tolist() == [11, 11] and model["q"].grad is None
+        with pytest.raises(RuntimeError, match=r"group 0 was saved with .*'k'"):
+            make("qv", "k")[2].restore()
+
     def test_groups_that_do_not_fit_are_refused_with_the_way_out(self, tmp_path):
         new = stepped([{"params": ones(2)}, {"params": ones(2)}], lr=0.5)
         with pytest.raises(RuntimeError, match=r"number of parameter groups.*pass None"):
@@ -158,7 +187,9 @@ class TestOptimizers:
         assert [group["lr"] for group in new.param_groups] == [0.25, 0.125]
 
     def test_restoring_makes_no_second_copy_of_the_moments(self, tmp_path):
-        checkpointer = Checkpointer(tmp_path, {"optim": stepped(ones(500_000))})
+        optimizer = stepped(ones(500_000))
+        optimizer.zero_grad()
+        checkpointer = Checkpointer(tmp_path, {"optim": optimizer})
         checkpointer.save(1)
         assert extra_peak_bytes(checkpointer.restore) < 1.1 * 2 * 4 * 500_000
 
@@ -209,6 +240,34 @@ def test_a_restore_that_is_stopped_changes_nothing(tmp_path, monkeypatch, place,
     assert optim.param_groups[0]["lr"] is rate and len(list(loader)) == 6
 
 
+@pytest.mark.parametrize("place", ["state_dict", "__deepcopy__"])
+def test_with_no_memory_for_the_undo_nothing_is_loaded(tmp_path, place):
+    def exhausted(*_):
+        raise MemoryError
+
+    first, last = Box("saved"), Interrupts(0)
+    checkpointer = Checkpointer(tmp_path, {"first": first, "last": last})
+    checkpointer.save(1)
+    first.state = live = type("Large", (), {"__deepcopy__": exhausted})()
+    if place == "state_dict":
+        first.state_dict = exhausted
+    last.error = ValueError
+    with pytest.raises(MemoryError):
+        checkpointer.restore()
+    assert first.state is live
+
+
+def test_an_object_that_has_no_state_yet_is_put_back_too(tmp_path):
+    first, last = Box("saved"), Interrupts(0)
+    checkpointer = Checkpointer(tmp_path, {"first": first, "last": last})
+    checkpointer.save(1)
+    del first.state
+    last.error = ValueError
+    with pytest.raises(RuntimeError, match="'last'"):
+        checkpointer.restore()
+    assert not hasattr(first, "state")
+
+
 class TestInexactLoaders:
     @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
     def test_persistent_workers_warn(self, tmp_path):
@@ -216,12 +275,8 @@ class TestInexactLoaders:
         with pytest.warns(UserWarning, match="persistent workers"):
             round_trip(tmp_path, stateful_loader(**options), stateful_loader(**options))
 
-    def test_accelerates_loader_warns_and_a_stateless_one_is_refused(self, tmp_path):
-        pytest.importorskip("torchdata")
+    def test_accelerates_loader_with_no_state_is_refused(self, tmp_path):
         shard = pytest.importorskip("accelerate.data_loader").DataLoaderShard
-        old, new = (shard(range(6), use_stateful_dataloader=True) for _ in range(2))
-        with pytest.warns(UserWarning, match="accelerate prepared it"):
-            round_trip(tmp_path, old, new)
         with pytest.raises(TypeError, match="StatefulDataLoader"):
             Checkpointer(tmp_path, {"loader": shard(range(6))})
 
@@ -252,7 +307,7 @@ class TestLeavingOutFrozenParameters:
         model, fresh = adapted(), other()
         nn.init.ones_(model.adapter.weight)
         Checkpointer(tmp_path, {"m": model}, frozen=False).save(1)
-        with pytest.raises(RuntimeError, match=r"frozen parameters base\.0\."):
+        with pytest.raises(RuntimeError, match=r"frozen parameters 'base\.0\."):
             Checkpointer(tmp_path, {"m": fresh}, frozen=False).restore()
         assert not fresh.adapter.weight.eq(1).any()
 
@@ -268,6 +323,20 @@ class TestLeavingOutFrozenParameters:
             checkpointer.restore()
             torch.testing.assert_close(fresh.state_dict(), model.state_dict(), rtol=0, atol=0)
             checkpointer.save(step)
+
+    @pytest.mark.parametrize("wrapped", [False, True])
+    def test_a_trained_layer_stays_in_some_file_whatever_its_name_becomes(self, tmp_path, wrapped):
+        model = adapted()
+        nn.init.constant_(model.adapter.weight, 5)
+        Checkpointer(tmp_path, {"model": model}, frozen=False).save(1)
+        model.requires_grad_(False)
+        second = nn.Sequential(model, nn.Linear(1, 1)) if wrapped else model
+        checkpointer = Checkpointer(tmp_path, {"model": second}, frozen=False)
+        for step in (2, 3, 4):
+            checkpointer.save(step)
+        weights, prefix = pyutils.export_weights(tmp_path), "0." * wrapped
+        assert weights[f"{prefix}adapter.weight"].eq(5).all()
+        assert f"{prefix}base.0.weight" not in weights
 
     def test_a_failed_restore_puts_the_adapter_back(self, tmp_path):
         model, last = adapted(), Interrupts()
@@ -298,7 +367,7 @@ def test_bad_options(tmp_path, option, error):
 
 @pytest.mark.cuda
 def test_a_background_save_waits_for_queued_work_and_copies_to_pinned_memory(tmp_path):
-    from pyutils.checkpoint._tree import snapshot
+    from pyutils.checkpoint._tensors import snapshot
 
     weight = torch.zeros(1 << 24, device="cuda")
     with Checkpointer(tmp_path, {"box": Box(weight)}, background=True) as checkpointer:

@@ -1,31 +1,14 @@
 """Paths and files as users really give them."""
 
-import gzip
-import os
 from pathlib import Path
 
 import pytest
-import torch
-from torch import nn
 
 import pyutils
-from pyutils._core.atomic import Replacement
 from tests.checkpoint.states import Run
 from tests.faults import names
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-WRITERS = {
-    "Checkpointer": lambda path: Run(path).save(1),
-    "save_on_master": lambda path: pyutils.save_on_master(1, path),
-    "save_checkpoint": lambda path: pyutils.save_checkpoint(nn.ReLU(), None, None, False, 0, path),
-}
-READERS = {
-    "restart_from_checkpoint": pyutils.restart_from_checkpoint,
-    "safe_torch_load": pyutils.safe_torch_load,
-    "export_weights": pyutils.export_weights,
-    "load_checkpoint": lambda path: pyutils.load_checkpoint(nn.ReLU(), None, path),
-}
 
 
 @pytest.fixture(autouse=True)
@@ -38,11 +21,9 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [str, Path])
-@pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
-def test_a_tilde_is_the_home_folder(home, write, kind):
-    os.makedirs("~/other")
-    write(kind("~/run"))
-    assert names(home) == ["run"] and names("~") == ["other"]
+def test_a_tilde_is_the_home_folder(home, kind):
+    Run(kind("~/run")).save(1)
+    assert names(home) == ["run"] and names(".") == []
 
 
 def test_reading_from_the_home_folder():
@@ -51,16 +32,8 @@ def test_reading_from_the_home_folder():
     assert pyutils.safe_torch_load("~/weights.pt")["weight"].eq(3).all() and names(".") == []
 
 
-@pytest.mark.parametrize("typed", ["~/run", "s3://bucket/run"])
-def test_a_folder_that_was_made_literally_is_still_used(home, typed):
-    Run(Path(typed).absolute()).save(1)
-    with pytest.warns(UserWarning, match="is taken to mean") as caught:
-        assert Run(typed).restore() == 1
-    assert caught[0].filename.endswith("states.py") and names(home) == []
-
-
 @pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket/run"), "odd+kind://a/b"])
-@pytest.mark.parametrize("call", (WRITERS | READERS).values(), ids=WRITERS | READERS)
+@pytest.mark.parametrize("call", [Run, pyutils.export_weights])
 def test_a_url_is_refused(call, url):
     with pytest.raises(ValueError, match="only local paths"):
         call(url)
@@ -71,70 +44,3 @@ def test_a_url_is_refused(call, url):
 def test_other_odd_names_are_folders(name):
     Run(name).save(1)
     assert Path(name).is_dir()
-
-
-class TestRestarting:
-    @pytest.mark.parametrize("path", ["", Path(""), "absent.pth", "absent/last.pth"])
-    def test_nothing_there_is_silent(self, path, capsys):
-        pyutils.restart_from_checkpoint(path, model=nn.ReLU())
-        assert capsys.readouterr().out == ""
-
-    @pytest.mark.parametrize("path", [".", "~"])
-    def test_a_folder_is_an_error(self, path):
-        with pytest.raises(IsADirectoryError, match="Checkpointer"):
-            pyutils.restart_from_checkpoint(path)
-
-    @pytest.mark.parametrize("path", ["link", "link/last.pth"])
-    def test_a_dangling_link_warns(self, path):
-        os.symlink("scratch", "link")
-        with pytest.warns(UserWarning, match="link links to scratch, which is missing"):
-            pyutils.restart_from_checkpoint(path)
-
-    def test_a_file_with_none_of_the_keys_warns(self):
-        torch.save({"state_dict": {}, "step": 1}, "last.pth")
-        with pytest.warns(
-            UserWarning, match=r"\['model', 'epoch'\], only \['state_dict', 'step'\]"
-        ):
-            pyutils.restart_from_checkpoint("last.pth", {"epoch": 0}, model=nn.ReLU())
-
-
-@pytest.mark.parametrize(
-    ("contents", "kind"),
-    [
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "Git LFS pointer"),
-        (b"\n<!DOCTYPE html><title>404</title>", "web page"),
-        (gzip.compress(b"weights", mtime=1), "gzip"),
-    ],
-)
-def test_another_kind_of_file_is_named(contents, kind):
-    Path("model.pth").write_bytes(contents)
-    with pytest.raises(pyutils.DamagedCheckpointError, match=rf"model\.pth.*{kind}"):
-        pyutils.safe_torch_load("model.pth")
-
-
-def test_the_contents_decide_the_format():
-    pytest.importorskip("safetensors.torch").save_file({"w": torch.ones(2)}, "blob")
-    torch.save({"w": torch.ones(2)}, "misnamed.safetensors")
-    for name in ("blob", "misnamed.safetensors"):
-        assert pyutils.safe_torch_load(name)["w"].tolist() == [1, 1]
-    os.truncate("blob", os.path.getsize("blob") - 1)
-    with pytest.raises(pyutils.DamagedCheckpointError, match="blob"):
-        pyutils.safe_torch_load("blob")
-
-
-def test_a_library_writes_to_a_file_that_nobody_has_locked():
-    # On SMB mounts a lock makes writes through any other descriptor fail.
-    fcntl = pytest.importorskip("fcntl")
-
-    class Config:
-        def to_json_file(self, path):
-            with open(path, "w") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                file.write("{}")
-            Replacement("run/config.json").discard()  # Another writer does not take it away.
-
-    model = nn.ReLU()
-    model.config = Config()
-    pyutils.save_checkpoint(model, None, None, False, 0, "run")
-    assert Path("run/config.json").read_text() == "{}"
-    assert names("run") == ["checkpoint.pth", "config.json", "tokenizer.pth"]

@@ -5,24 +5,30 @@ import itertools
 import os
 import pickle
 import threading
+import time
 import warnings
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from pyutils import Checkpointer
-from pyutils.checkpoint._manifest import Manifest
+from pyutils import Checkpointer, export_weights
+from pyutils._core.nested import map_nested
+from pyutils.checkpoint import _tensors
+from pyutils.checkpoint._format import Manifest
 from pyutils.dist import get_rank, get_world_size
-from tests.checkpoint.states import Box, saved, steps
+from tests.checkpoint.states import Box, cpu_as_gpu, saved, steps
 from tests.checkpoint.training import Training, assert_identical, make_model, whole
-from tests.drop_in.test_safe_load import MakesDirectory
-from tests.faults import Disk, flip_bit, names
+from tests.faults import Disk, flip_bit, mounted, names
 from tests.ranks import rank_outcomes, run_ranks
+
+pytestmark = pytest.mark.slow
 
 
 def on_ranks(count, function, *args):
@@ -35,7 +41,10 @@ def train_and_save(directory, parallel):
 
 
 def restore_and_train(directory, parallel, saved_ranks):
-    run = Training(directory, 1, parallel, "sampler")
+    if saved_ranks != get_world_size():
+        with pytest.raises(RuntimeError, match="Cannot restore 'loader'"):
+            Training(directory, 1, parallel, "sampler").restore()
+    run = Training(directory, 1, parallel, "sampler", with_loader=saved_ranks == get_world_size())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         restored = run.restore().weights()
@@ -86,6 +95,169 @@ def test_tensors_that_the_ranks_have_in_common_are_written_once(tmp_path):
     first, second = (saved(tmp_path)[0] / f"rank-{rank}.pt" for rank in range(2))
     assert second.stat().st_size < 20_000 and first.stat().st_size > 400_000
     assert torch.load(first)["objects"]["a"]["common"].eq(7).all()
+
+
+def share_on_gpus(directory):
+    def make():
+        own = torch.zeros(3000)
+        own[-1] = get_rank()
+        boxes = {"alike": [torch.ones(40, 50).t(), own], "unlike": [own[get_rank() :].clone()]}
+        return {"model": make_model("fsdp")} | {name: Box(state) for name, state in boxes.items()}
+
+    objects, fresh = make(), make() | {"alike": Box(), "unlike": Box()}
+    hashed, sha256 = [], _tensors._sha256
+
+    def note_thread(tensor):
+        hashed.append(threading.current_thread())
+        return sha256(tensor)
+
+    with cpu_as_gpu(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_tensors, "_sha256", note_thread)
+        patch.setattr("pyutils.checkpoint._saving._BROADCAST_SIZE", 4096)
+        with Checkpointer(directory, objects, background=True) as checkpointer:
+            checkpointer.save(1)
+    assert len(hashed) == 1 and threading.current_thread() not in hashed
+    Checkpointer(directory, fresh).restore()
+    for name, item in objects.items():
+        assert_identical(*(map_nested(whole, x.state_dict()) for x in (fresh[name], item)))
+
+
+def test_gpu_tensors_are_compared_by_broadcast_and_shards_are_staged(tmp_path):
+    run_ranks(share_on_gpus, tmp_path)
+    assert torch.load(saved(tmp_path)[0] / "rank-1.pt")["shared"] == [("alike", 0)]
+
+
+def partly_sharded(directory):
+    def make(seed, whole_layers):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        ignored = set(model[:whole_layers].parameters())
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)), ignored_params=ignored)
+        params = list(model.parameters())[:: -1 if seed else 1]
+        return {"model": model, "optim": torch.optim.Adam(params, foreach=False)}
+
+    def values(model, optim):
+        return [[whole(p), whole(optim.state[p]["exp_avg"])] for p in model.parameters()]
+
+    first = make(0, whole_layers=1)
+    first["model"](torch.ones(4)).sum().backward()
+    first["optim"].step()
+    losses = distribute_tensor(torch.tensor([1.0, 3.0]), init_device_mesh("cpu", (2,)), [Shard(0)])
+    Checkpointer(directory, first).save(1, metric=losses.mean())
+    for whole_layers in (0, 2):
+        second = make(1, whole_layers)
+        checkpointer = Checkpointer(directory, second)
+        checkpointer.restore()
+        assert_identical(values(**second), values(**first))
+    assert checkpointer.checkpoints()[0].metric == 2
+
+
+def test_other_layers_are_sharded_in_another_order_and_a_sharded_metric_is_reduced(tmp_path):
+    run_ranks(partly_sharded, tmp_path)
+
+
+def save_stages(directory):
+    torch.manual_seed(get_rank())
+    layer = nn.Linear(2, 2)
+    replica = nn.BatchNorm1d(2)
+    replica.running_mean += get_rank()
+    objects = {"model": nn.ModuleDict({str(get_rank()): layer}), "same": layer, "replica": replica}
+    Checkpointer(directory, objects).save(1)
+    return objects["model"].state_dict()
+
+
+def test_pipeline_stages_are_exported_together_or_not_at_all(tmp_path):
+    first, second = run_ranks(save_stages, tmp_path)
+    assert_identical(dict(export_weights(tmp_path)), {**first, **second})
+    with pytest.raises(ValueError, match="different weights called 'weight'"):
+        export_weights(tmp_path, name="same")
+    assert export_weights(tmp_path, name="replica")["running_mean"].eq(0).all()
+
+
+class Stream(Box):
+    def __iter__(self):
+        return iter(range(self.state, 2000))
+
+
+class ElasticStream(Stream):
+    def load_rank_states(self, states):
+        self.state = sum(states)
+
+
+def save_stream(directory):
+    Checkpointer(directory, {"stream": Stream(499 + 2 * get_rank())}).save(100)
+
+
+def test_a_stream_resumes_on_other_ranks_only_if_it_knows_how(tmp_path):
+    run_ranks(save_stream, tmp_path)
+    with pytest.raises(RuntimeError, match="saved by 2 ranks, and does not carry over to 1"):
+        Checkpointer(tmp_path, {"stream": Stream(0)}).restore()
+    stream = ElasticStream(0)
+    with pytest.warns(UserWarning, match="will not repeat exactly"):
+        Checkpointer(tmp_path, {"stream": stream}).restore()
+    assert next(iter(stream)) == 1000
+
+
+def die_in_a_background_save(directory):
+    class Fatal:
+        def __deepcopy__(self, memo):
+            return self
+
+        def __reduce__(self):
+            return os._exit(1) if get_rank() == 2 else (set, ())
+
+    checkpointer = Checkpointer(directory / "run", {"box": Box(Fatal())}, background=True)
+    checkpointer.save(1)
+    with pytest.raises(RuntimeError, match="gloo"):
+        checkpointer.wait()
+    # Both stay alive, since a rank that exits would release the other.
+    (directory / f"raised-{get_rank()}").touch()
+    while len(list(directory.glob("raised-*"))) < get_world_size() - 1:
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("world_size", [3, 5])
+def test_all_ranks_raise_long_before_the_timeout_when_one_dies(tmp_path, world_size):
+    outcomes = rank_outcomes(die_in_a_background_save, tmp_path, world_size=world_size)
+    assert isinstance(outcomes.pop(2), ChildProcessError) and set(outcomes) == {None}
+
+
+def start_again_on_the_same_store(directory):
+    """As after torchrun's restart, the second group has the name of the first."""
+    world = torch.distributed.distributed_c10d._world
+    count, new_group = world.group_count, torch.distributed.new_group
+
+    def late_on_one_rank(*args, **options):
+        time.sleep(0.3 * (get_rank() == late))
+        return new_group(*args, **options)
+
+    torch.distributed.new_group = late_on_one_rank
+    for step, late in enumerate([None, 0, 1]):  # noqa: B007
+        world.group_count = count
+        with Checkpointer(directory, {}, background=True) as checkpointer:
+            checkpointer.save(step)
+
+
+def test_the_background_group_ignores_the_addresses_of_dead_ranks(tmp_path):
+    run_ranks(start_again_on_the_same_store, tmp_path)
+    assert steps(tmp_path) == [0, 1, 2]
+
+
+def save_where_empty_folders_are_invisible(directory):
+    is_dir = Path.is_dir
+    with mounted("mountpoint"), pytest.MonkeyPatch.context() as patch:
+        if get_rank() > 0:
+            patch.setattr(Path, "is_dir", lambda path: is_dir(path) and bool(os.listdir(path)))
+        checkpointer = Checkpointer(directory, {"box": Box(1)}, keep=1)
+        for step in (1, 2):
+            checkpointer.save(step)
+            torch.distributed.barrier()
+
+
+def test_several_machines_on_mountpoint_for_s3(tmp_path):
+    run_ranks(save_where_empty_folders_are_invisible, tmp_path)
+    assert names(tmp_path) == ["save-000002-step-2"]
+    assert names(saved(tmp_path)[0]) == ["manifest.json", "rank-0.pt", "rank-1.pt"]
 
 
 def optimizer_alone(directory):
@@ -240,12 +412,12 @@ def test_shards_open_with_plain_torch(tmp_path):
 def test_shard_metadata_runs_no_code(tmp_path):
     run_ranks(train_and_save, tmp_path, "fsdp")
     [directory] = saved(tmp_path)
-    contents = pickle.dumps(MakesDirectory(os.makedirs, tmp_path / "ran"))
+    contents = f"cos\nmakedirs\n(V{tmp_path / 'ran'}\ntR.".encode()
     (directory / ".metadata").write_bytes(contents)
     manifest = Manifest.read(directory)
     manifest.files[".metadata"] = {"bytes": len(contents), "crc32": zlib.crc32(contents)}
     (directory / "manifest.json").unlink()
     manifest.write(directory)
     with pytest.raises(pickle.UnpicklingError, match=r"\.metadata.*os\.makedirs"):
-        Training(tmp_path, 0).restore()
+        Training(tmp_path, 0, with_loader=False).restore()
     assert not (tmp_path / "ran").exists()

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from pyutils import Checkpointer
 from pyutils.checkpoint._store import Store
 from pyutils.dist import get_rank
 from tests.checkpoint.states import Box, Run, steps
+from tests.processes import ROOT
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*fork:DeprecationWarning")
@@ -64,6 +66,18 @@ def test_a_signal_only_sets_a_flag_and_only_inside_with(tmp_path):
         checkpointer.interrupted = False
         assert not checkpointer.due()
     assert signal.getsignal(signal.SIGUSR1) is before
+
+
+@pytest.mark.parametrize("is_noticed", [False, True])
+def test_a_signal_after_the_last_due_goes_to_the_earlier_handler(tmp_path, is_noticed):
+    heard = []
+    signal.signal(signal.SIGUSR1, lambda number, _: heard.append(number))
+    with Checkpointer(tmp_path, {}, signals=STOPS) as checkpointer:
+        signal.raise_signal(signal.SIGUSR1)
+        assert not is_noticed or checkpointer.due()
+        signal.raise_signal(signal.SIGUSR1)
+        assert heard == []
+    assert heard == [signal.SIGUSR1] * (not is_noticed)
 
 
 def test_a_second_ctrl_c_interrupts(tmp_path):
@@ -165,6 +179,18 @@ def start_worker(checkpointer):
     return worker, batches
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_worker_outlives_a_signal_while_it_starts(tmp_path, method):
+    before = set(multiprocessing.active_children())
+    with Checkpointer(tmp_path, {}, signals=STOPS):
+        batches = iter(DataLoader(range(3), num_workers=1, multiprocessing_context=method))
+        [worker] = set(multiprocessing.active_children()) - before
+        send_from_outside(signal.SIGTERM, worker.pid)
+        assert [batch.item() for batch in batches] == [0, 1, 2]
+    assert signal.pthread_sigmask(signal.SIG_BLOCK, ()).isdisjoint(STOPS)
+
+
 def terminate_a_worker_inside_the_block(directory):
     with Checkpointer(directory, {}, signals=STOPS) as checkpointer:
         worker, _batches = start_worker(checkpointer)
@@ -207,7 +233,6 @@ def job(directory, parallel, target):
     os.setpgid(0, leader.item())
 
     run = Training(directory, 0, parallel, "sampler", workers=1, background=True, signals=STOPS)
-    run.loader.worker_init_fn = run.checkpointer.worker_init_fn
     with run.checkpointer as checkpointer:
         run.step = checkpointer.restore() or 0
         for epoch in range(max(run.step - 1, 0) // STEPS_PER_EPOCH, 3):
@@ -228,9 +253,20 @@ def job(directory, parallel, target):
 
 
 @pytest.mark.parametrize(("parallel", "target"), [("fsdp", "group"), ("ddp", "one rank")])
+@pytest.mark.slow
 def test_a_preempted_job_saves_exits_and_resumes_bit_for_bit(tmp_path, parallel, target):
     pytest.importorskip("torchdata")
     expected = run_ranks(job, tmp_path / "undisturbed", parallel, None)
     assert run_ranks(job, tmp_path / "preempted", parallel, target) == [5, 5]
     resumed = run_ranks(job, tmp_path / "preempted", parallel, None)
     torch.testing.assert_close(resumed, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("status", "calls"), [(75, "requeue 12\n"), (0, ""), (1, "")])
+def test_the_slurm_recipe_requeues_only_a_job_that_has_stopped_to_save(status, calls):
+    page = (ROOT / "docs" / "checkpoints.md").read_text(encoding="utf-8")
+    [recipe] = re.findall(r"^```sh\n(#!/bin/bash.*?)^```", page, re.M | re.S)
+    assert "sys.exit(75)" in page
+    slurm = f'SLURM_JOB_ID=12; srun() {{ return {status}; }}; scontrol() {{ echo "$@"; }}\n'
+    result = subprocess.run(["bash", "-c", slurm + recipe], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (status, calls)

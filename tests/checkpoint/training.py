@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler, TensorDataset
 
 import pyutils
 from pyutils._core.nested import map_nested
-from pyutils.checkpoint._tree import snapshot
+from pyutils.checkpoint._tensors import snapshot
 
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 samplers = pytest.importorskip("torchdata.stateful_dataloader.sampler")
@@ -53,7 +53,14 @@ def make_loader(shuffling, workers):
 
 class Training:
     def __init__(
-        self, directory, seed, parallel=None, shuffling="shuffle", workers=0, **checkpointing
+        self,
+        directory,
+        seed,
+        parallel=None,
+        shuffling="shuffle",
+        workers=0,
+        with_loader=True,
+        **checkpointing,
     ):
         pyutils.fix_random_seeds(seed)
         self.model = make_model(parallel)
@@ -65,6 +72,7 @@ class Training:
         self.logger, self.meter = pyutils.MetricLogger(), pyutils.AverageMeter()
         names = ("model", "loader", "optim", "schedule", "ema", "logger", "meter")
         objects = {name: getattr(self, name) for name in names}
+        objects["loader"] = self.loader if with_loader else None
         self.checkpointer = pyutils.Checkpointer(directory, objects, keep=None, **checkpointing)
         self.step = self.epoch = 0
 
