@@ -1,6 +1,6 @@
 import importlib.util
 import multiprocessing
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
@@ -11,13 +11,15 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from benchmarks.harness import Contender, compare
+from benchmarks.averages import DECAY, Entry, checked, foreach_entry, our_entry
+from benchmarks.harness import Contender, Job, compare, wall_clock
 from benchmarks.models import SHAPES, build_model
 from pyutils import EMA, PostHocEMA, ema_update_
-from tests.ema.devices import on_device
+from pyutils._core import torch_compat
+from pyutils.ops import native
+from support.devices import on_device
 from tests.ranks import LOOPBACK
 
-DECAY = 0.99
 # Over the plain loop, _foreach_lerp_ and the floor.
 TARGETS = {
     "ResNet-50": (5, 1, 0.9),
@@ -25,8 +27,6 @@ TARGETS = {
     "512 tensors of 8 x 768": (None, 2.5, None),
     "2000 tensors of 256": (None, 3, None),
 }
-
-Entry = tuple[Contender, Iterable[Tensor]]
 
 
 def library_peers(model: nn.Module) -> list[Entry]:
@@ -41,27 +41,6 @@ def library_peers(model: nn.Module) -> list[Entry]:
         contender = Contender("peer", "timm ModelEmaV3", lambda: timm.update(model))
         peers.append((contender, timm.parameters()))
     return peers
-
-
-def local(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [t.to_local() if hasattr(t, "to_local") else t for t in map(Tensor.detach, tensors)]
-
-
-def checked(model: nn.Module, entries: list[Entry]) -> list[Contender]:
-    """Change the weights, and see that one run of each contender follows them rightly."""
-    expected = []
-    for weight in local(model.parameters()):
-        old = weight.to(torch.float64, copy=True)
-        expected.append(old.lerp(weight.normal_().double(), 1 - DECAY).float())
-    for contender, averages in entries:
-        contender.run()
-        torch.testing.assert_close(local(averages), expected, check_device=False)
-    return [contender for contender, _ in entries]
-
-
-def our_entry(model: nn.Module) -> Entry:
-    ema = EMA(model, DECAY, warmup=False)
-    return Contender("pyutils", "EMA.update", ema.update), ema.shadow.values()
 
 
 def floor(weights: list[Tensor], target: float | None) -> Contender:
@@ -106,15 +85,55 @@ def test_bfloat16_weights(benchmark: BenchmarkFixture) -> None:
     compare(benchmark, "EMA", "ResNet-50 in bf16", checked(model, entries), memory_on="cpu")
 
 
-def foreach_entry(model: nn.Module, target: float | None, copies: int = 1) -> Entry:
-    weights = [weight.detach() for weight in model.parameters()]
-    lists = [[weight.clone() for weight in weights] for _ in range(copies)]
+def test_fallback(benchmark: BenchmarkFixture, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(native, "backend", "python")
+    model = build_model(SHAPES["ResNet-50"]())
+    contenders = checked(model, [foreach_entry(model, 0.8), our_entry(model)])
+    compare(benchmark, "EMA", "ResNet-50, with no kernels", contenders, memory_on="cpu")
 
-    def run() -> None:
-        for averages in lists:
-            torch._foreach_lerp_(averages, weights, 1 - DECAY)
 
-    return Contender("peer", "_foreach_lerp_", run, target), lists[-1]
+def test_route(benchmark: BenchmarkFixture) -> None:
+    model = build_model(SHAPES["2000 tensors of 256"]())
+    averages = [weight.detach().clone() for weight in model.parameters()]
+    name = "walking model.parameters()"
+    walk = Contender("plain", name, lambda: ema_update_(averages, model.parameters(), DECAY))
+    contenders = checked(model, [(walk, averages), our_entry(model)])
+    compare(benchmark, "EMA", "2000 tensors of 256: gain from remembering their places", contenders)
+
+
+def start_reader(forged_handles: bool, keys_read_in_place: bool) -> native.Shortcuts:
+    keys = torch_compat.dispatch_keys, torch_compat.harmless_dispatch_keys()
+    address = torch_compat.impl_address if keys_read_in_place else None
+    return native.Shortcuts(*native._C.start_tensor_reader(*keys, address, forged_handles))
+
+
+@pytest.mark.parametrize(
+    ("shortcut", "on", "off"),
+    [
+        ("forged handles", (True, True), (False, True)),
+        # A handle can be forged only if the keys are read in place, so neither side forges.
+        ("keys read in place", (False, True), (False, False)),
+    ],
+)
+def test_tensor_reader(
+    benchmark: BenchmarkFixture, shortcut: str, on: tuple[bool, bool], off: tuple[bool, bool]
+) -> None:
+    model = build_model(SHAPES["2000 tensors of 256"]())
+    ours, other = our_entry(model), EMA(model, DECAY, warmup=False)
+    without = Contender("plain", f"without {shortcut}", other.update), other.shadow.values()
+
+    def timer(run: Job, calls: int) -> float:
+        setting = on if run is ours[0].run else off
+        if start_reader(*setting) != (True, *setting):
+            pytest.skip("this torch can be read in one way only")
+        return wall_clock(run, calls)
+
+    workload = f"2000 tensors of 256: gain from {shortcut}"
+    try:
+        start_reader(*off)
+        compare(benchmark, "EMA", workload, checked(model, [without, ours]), timer=timer)
+    finally:
+        start_reader(*native.shortcuts[1:])
 
 
 def join_group(store: str, rank: int) -> None:
@@ -150,7 +169,7 @@ def test_fsdp2(benchmark: BenchmarkFixture, call: str) -> None:
         weights = list(model.parameters())
         teacher = [weight.detach().clone() for weight in weights]
         ours = Contender("pyutils", call, lambda: ema_update_(teacher, weights, DECAY))
-        entries = [foreach_entry(model, None), (ours, teacher)]
+        entries = [foreach_entry(model, 1), (ours, teacher)]
     workload = "300 small tensors under FSDP2" + (", as two lists" if call != "EMA" else "")
     compare(benchmark, "EMA", workload, checked(model, entries), memory_on="cpu")
 

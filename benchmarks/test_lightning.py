@@ -34,6 +34,7 @@ class Steps:
         )
         trainer.fit(self.module, torch.utils.data.DataLoader(range(3)))
         self.global_step = trainer.global_step
+        self.scaler = trainer.scaler
 
     def __call__(self) -> None:
         self.callback.on_train_batch_start(self, self.module, None, 0)

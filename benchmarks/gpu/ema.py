@@ -1,5 +1,4 @@
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,7 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from benchmarks import test_ema as ema
+from benchmarks.averages import DECAY, checked, foreach_entry, our_entry
 from benchmarks.gpu.timing import (
     DEVICE,
     REHEARSAL,
@@ -20,10 +19,8 @@ from benchmarks.gpu.timing import (
 )
 from benchmarks.harness import Contender, wall_clock
 from benchmarks.models import SHAPES, build_model, vit
-from pyutils import (
-    EMA,
-    PostHocEMA,
-)
+from pyutils import EMA, PostHocEMA
+from pyutils.ops import native
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -33,16 +30,16 @@ def test_bandwidth(benchmark: BenchmarkFixture, dtype: torch.dtype) -> None:
     averages = [weight.to(torch.float32, copy=True) for weight in weights]
 
     def foreach() -> None:
-        torch._foreach_lerp_(averages, [weight.float() for weight in weights], 1 - ema.DECAY)
+        torch._foreach_lerp_(averages, [weight.float() for weight in weights], 1 - DECAY)
 
-    entries = [(Contender("peer", "_foreach_lerp_", foreach), averages), ema.our_entry(model)]
+    entries = [(Contender("peer", "_foreach_lerp_", foreach), averages), our_entry(model)]
     theirs = [average.clone() for average in averages]
     lerp = compiled(
-        lambda: torch._foreach_lerp_(theirs, [w.float() for w in weights], 1 - ema.DECAY)
+        lambda: torch._foreach_lerp_(theirs, [w.float() for w in weights], 1 - DECAY)
     )
     entries.append((Contender("peer", "compiled", lerp), theirs))
     moved = sum(weight.numel() for weight in weights) * (dtype.itemsize + 2 * 4)
-    contenders = [*ema.checked(model, entries), ceiling(moved, 0.92)]
+    contenders = [*checked(model, entries), ceiling(moved, 0.92)]
     measure(benchmark, "EMA", in_dtype("ViT-L", dtype), contenders, timer=cuda_events)
 
 
@@ -52,12 +49,15 @@ def test_bandwidth(benchmark: BenchmarkFixture, dtype: torch.dtype) -> None:
 )
 def test_latency(benchmark: BenchmarkFixture, workload: str, target: float) -> None:
     model = build_model(SHAPES[workload]()[: 8 if REHEARSAL else None], device=DEVICE)
-    weights = [weight.detach() for weight in model.parameters()]
-    averages = [weight.clone() for weight in weights]
-    foreach = partial(torch._foreach_lerp_, averages, weights, 1 - ema.DECAY)
-    peer = Contender("peer", "_foreach_lerp_", foreach, target)
-    contenders = ema.checked(model, [(peer, averages), ema.our_entry(model)])
+    contenders = checked(model, [foreach_entry(model, target), our_entry(model)])
     measure(benchmark, "EMA", workload, contenders, timer=wall_clock)
+
+
+def test_fallback(benchmark: BenchmarkFixture, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(native, "backend", "python")
+    model = build_model(vit(32, 1) if REHEARSAL else vit(1024, 24), device=DEVICE)
+    contenders = checked(model, [foreach_entry(model, 0.8), our_entry(model)])
+    measure(benchmark, "EMA", "ViT-L, with no kernels", contenders, timer=cuda_events)
 
 
 @pytest.fixture
@@ -73,20 +73,7 @@ def test_sharded(benchmark: BenchmarkFixture, group_of_one: None) -> None:
     model = build_model([(64, 64)] * (8 if REHEARSAL else 300), device=DEVICE)
     wrapper = torch.nn.Sequential(model)
     fully_shard(wrapper, mesh=init_device_mesh(DEVICE, (1,)))
-    weights = [weight.detach() for weight in wrapper.parameters()]
-    averages = [weight.clone() for weight in weights]
-    ours = EMA(wrapper, ema.DECAY, warmup=False)
-    foreach = partial(torch._foreach_lerp_, averages, weights, 1 - ema.DECAY)
-    for weight in weights:
-        weight.to_local().normal_()
-    foreach()
-    ours.update()
-    for result, expected in zip(ours.shadow.values(), averages, strict=True):
-        torch.testing.assert_close(result.to_local(), expected.to_local())
-    contenders = [
-        Contender("peer", "_foreach_lerp_", foreach, 2),
-        Contender("pyutils", "EMA.update", ours.update),
-    ]
+    contenders = checked(wrapper, [foreach_entry(wrapper, 2), our_entry(wrapper)])
     measure(benchmark, "EMA", "300 small tensors under FSDP2", contenders, timer=wall_clock)
 
 

@@ -2,11 +2,13 @@
 
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from pyutils._core.torch_compat import GatheredGroup, dtensor_locals
 
 _SHARDING = operator.attrgetter("device_mesh", "placements", "shape")
 
@@ -15,15 +17,41 @@ def is_dtensor(tensor: object) -> bool:
     return isinstance(tensor, _sharded_type())
 
 
+def full_tensor(tensor: Any) -> Tensor:
+    """Return ``tensor`` with its shards joined, which is a collective, or else as it is."""
+    if not is_dtensor(tensor):
+        return tensor
+    # An offloaded shard goes back to its mesh's device first, since NCCL cannot gather on the CPU.
+    if tensor.is_cpu:
+        tensor = tensor.to(tensor.device_mesh.device_type)
+    return tensor.full_tensor()
+
+
 def sharded_modules(model: nn.Module) -> list[Any]:
     """The modules of ``model`` that ``fully_shard`` was applied to."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return [m for m in model.modules() if isinstance(m, fsdp.FSDPModule)] if fsdp else []
 
 
-def full_tensor(tensor: Any) -> Tensor:
-    """Return ``tensor`` with its shards joined, which is a collective, or else as it is."""
-    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+def find_shards(
+    tensors: Sequence[Tensor], groups: Sequence[GatheredGroup]
+) -> tuple[tuple[Tensor, ...], list[GatheredGroup]]:
+    """Put shards in place of FSDP2's gathered copies, and list the groups that hold any tensor."""
+    keys = list(map(_memory, tensors))
+    shards, owners = {}, []
+    for group in groups:
+        own = {_memory(tensor): pair[1] for pair in group.pairs for tensor in pair}
+        if not own.keys().isdisjoint(keys):
+            shards.update(own)
+            owners.append(group)
+    return tuple(map(shards.get, keys, tensors)), owners
+
+
+def _memory(tensor: object) -> object:
+    """What a parameter has in common with its ``data``. An empty shard has no address."""
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    return dtensor_locals([tensor])[0].untyped_storage(), tensor.shape
 
 
 def shardings(tensors: Iterable[object]) -> list[object]:
@@ -42,7 +70,7 @@ def sharded_like(value: Any, like: Any) -> Tensor:
     if is_dtensor(value):
         if sharded_alike(value, like):
             return value
-        value = value.full_tensor()
+        value = full_tensor(value)
     if not is_dtensor(like):
         return value
     return torch.distributed.tensor.distribute_tensor(

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from pyutils._core.checks import check_choice
 from pyutils._core.sharding import local_shards, sharded_alike
-from pyutils.ops.ema import AVERAGE_DTYPES, check_pair, check_tensor
+from pyutils.ema._update import check_pair, check_tensor
+from pyutils.ops.ema import AVERAGE_DTYPES
 
 
 class AverageFormat:

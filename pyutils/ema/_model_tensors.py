@@ -1,17 +1,20 @@
 """Finds a model's parameters and buffers by name, fast enough to do on every step."""
 
-import copy
 import operator
 import sys
 import weakref
 from collections.abc import Collection, Iterable, Mapping
+from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from pyutils._core.sharding import sharded_modules
+from pyutils._core.checks import abbreviate
+from pyutils._core.sharding import find_shards
 from pyutils._core.torch_compat import (
     CHECKPOINTED_CHILD,
+    gathered_groups,
     non_persistent_buffers,
     own_buffers,
     own_children,
@@ -33,19 +36,8 @@ class ModelTensors:
         prefix = f"{path}.".lstrip(".").replace(f"{CHECKPOINTED_CHILD}.", "")
         self.__setstate__((inner, prefix))
 
-    def __getstate__(self) -> tuple[nn.Module, str]:
-        return self.model, self._prefix
-
     def __setstate__(self, state: tuple[nn.Module, str]) -> None:
-        self._model = weakref.ref(state[0])
-        self._prefix = state[1]
-        self._sharded: list[weakref.ref[Any]] = []
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "ModelTensors":
-        # A copy of the model made for this alone would be freed at once.
-        twin = copy.copy(self)
-        twin.__setstate__((memo.get(id(self.model), self.model), self._prefix))
-        return twin
+        self._model, self.prefix = weakref.ref(state[0]), state[1]
 
     @property
     def model(self) -> nn.Module:
@@ -54,20 +46,15 @@ class ModelTensors:
             raise RuntimeError("the model has been freed; the EMA does not keep it alive")
         return model
 
-    @property
-    def is_alive(self) -> bool:
-        return self._model() is not None
-
     def parameters(self, aliases: bool = False) -> dict[str, nn.Parameter]:
         """All parameters; with ``aliases``, a tied one under each of its names."""
-        self._sharded = [weakref.ref(module) for module in sharded_modules(self.model)]
         self.reshard()
         # A model's own override of this method need not give names that lead anywhere.
-        return dict(nn.Module.named_parameters(self.model, self._prefix[:-1], True, not aliases))
+        return dict(nn.Module.named_parameters(self.model, self.prefix[:-1], True, not aliases))
 
     def buffers(self, aliases: bool = False) -> dict[str, Tensor]:
         """The buffers that a state dict would hold. The others are caches."""
-        named = nn.Module.named_buffers(self.model, self._prefix[:-1], True, not aliases)
+        named = nn.Module.named_buffers(self.model, self.prefix[:-1], True, not aliases)
         return {name: buffer for name, buffer in named if self._is_persistent(name)}
 
     def everything(self) -> dict[str, Tensor]:
@@ -78,81 +65,86 @@ class ModelTensors:
         available = self.everything()
         matches = match_names(available, names)
         if missing := [name for name in names if name not in matches]:
-            raise ValueError(f"the model has no {some(missing)}")
+            raise ValueError(f"the model has no {abbreviate(missing)}")
         return {name: available[found] for name, found in matches.items()}
 
     def state(self) -> dict[str, Any]:
         """The bare model's state dict, holding the parameters and buffers themselves."""
-        self.parameters()
         state = self.model.state_dict(keep_vars=True)
         # The dot in front keeps a layer that is merely named `module`.
         return {strip_prefixes(f".{name}")[1:]: value for name, value in state.items()}
 
     def reshard(self) -> bool:
-        """Put FSDP2's shards back, if it has any. A forward with no backward leaves some out."""
-        for reference in self._sharded:
-            if (module := reference()) is not None:
-                module.reshard()
-        return bool(self._sharded)
+        """Undo FSDP2's gathering, also by a module above this one. True if there was any."""
+        if torch.compiler.is_compiling() or not (groups := gathered_groups()):
+            return False
+        _, owners = find_shards(list(self.model.parameters()), groups)
+        for group in owners:
+            group.reshard()
+        return bool(owners)
 
     def route_to(self, names: Iterable[str]) -> "Route":
-        return Route(self.model, [name.removeprefix(self._prefix) for name in names])
+        return Route(self.model, [name.removeprefix(self.prefix) for name in names])
 
     def _is_persistent(self, name: str) -> bool:
-        path, _, key = name.removeprefix(self._prefix).rpartition(".")
-        owner: Any = self.model
-        for part in filter(None, path.split(".")):
-            owner = own_children(owner)[part]
+        owner, key = _locate(self.model, name.removeprefix(self.prefix))
         return key not in non_persistent_buffers(owner)
 
 
 class Route:
-    """Remembers which of a model's dictionaries hold some of its tensors."""
+    """Remembers which of a model's dictionaries hold the named tensors. Holds the model weakly."""
 
     def __init__(self, model: nn.Module, names: list[str]) -> None:
+        places = [_locate(model, name) for name in names]
         # Interned, so that a lookup compares addresses and not text.
-        self._keys = [sys.intern(name.rpartition(".")[2]) for name in names]
-        self._tables: list[dict[str, Tensor]] = []
-        on_the_way: dict[int, Any] = {id(model): model}
-        parents: dict[int, Any] = {}
-        for name, key in zip(names, self._keys, strict=True):
-            owner: Any = model
-            for part in name.split(".")[:-1]:
-                parents[id(owner)] = owner
-                owner = own_children(owner)[part]
-                on_the_way[id(owner)] = owner
-            parameters = own_parameters(owner)
-            self._tables.append(parameters if key in parameters else own_buffers(owner))
-        self._families = [(weakref.ref(parent), _children(parent)) for parent in parents.values()]
+        self._keys = [sys.intern(key) for _, key in places]
+        self._tables = [
+            own_parameters(owner) if key in own_parameters(owner) else own_buffers(owner)
+            for owner, key in places
+        ]
 
-        # `fully_shard` changes a model's class, and may then show gathered copies of its weights.
-        self._root, self._root_type = weakref.ref(model), type(model)
+        # What shows a change: a parent's children, a table's size, and a slot that holds None.
+        modules = list(model.modules())
+        parents = [module for module in modules if own_children(module)]
+        self._parents, self._children = list(map(weakref.ref, parents)), _children(parents)
+        tables = [table(module) for module in modules for table in (own_parameters, own_buffers)]
+        self._filled = [table for table in tables if len(table)]
+        self._empty = [t for t in (*tables, *map(own_children, modules)) if not len(t)]
+        self._size = sum(map(len, self._filled))
+        self._vacant = [(t, key) for t in self._filled for key, value in t.items() if value is None]
 
         # A module's death releases the tensors, and ends the route before its id can be reused.
-        tables = self._tables
-        self._watches = [weakref.ref(m, lambda _: tables.clear()) for m in on_the_way.values()]
+        held: list[list[Any]] = [self._tables, self._filled, self._vacant, self._parents]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy's tables would belong to no model, so it is a route that has ended.
-        return Route, (nn.Module(), []), {"_keys": [""]}
+        def end(_: object) -> None:
+            for references in held:
+                references.clear()
+
+        self._watches = [weakref.ref(module, end) for module in modules]
 
     def follow(self) -> tuple[Tensor, ...] | None:
         """The tensors that are there now, or None if the model's structure has changed."""
-        if not self._keys:
-            return ()
-        if len(self._tables) != len(self._keys) or type(self._root()) is not self._root_type:
+        if len(self._tables) != len(self._keys) or sum(map(len, self._filled)) != self._size:
             return None
-        for parent, children in self._families:
-            if _children(parent()) != children:
-                return None
+        if any(self._empty) or _children(ref() for ref in self._parents) != self._children:
+            return None
         try:
+            if any(table[key] is not None for table, key in self._vacant):
+                return None
             return tuple(map(operator.getitem, self._tables, self._keys))
         except KeyError:
             return None
 
 
-def _children(module: Any) -> list[int]:
-    return list(map(id, own_children(module).values()))
+def _locate(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    *path, key = name.split(".")
+    for part in path:
+        model = own_children(model)[part]
+    return model, key
+
+
+def _children(parents: Iterable[Any]) -> list[int]:
+    return list(map(id, chain.from_iterable(own_children(parent).values() for parent in parents)))
 
 
 def find_ties(tensors: Mapping[str, Tensor]) -> dict[str, str]:
@@ -171,9 +163,3 @@ def is_derived(buffer: str, names: Collection[str]) -> bool:
     if suffix in ("u", "v", "mask") and f"{stem}_orig" in names:
         return True
     return "parametrizations" in path and not leaf.startswith("original")
-
-
-def some(names: Iterable[str], most: int = 5) -> str:
-    quoted = [repr(name) for name in names]
-    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
-    return ", ".join(quoted[:most]) + more or "nothing"

@@ -5,7 +5,6 @@ The average at time ``t`` with exponent ``g`` gives the weights of time ``s`` a 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,11 +12,6 @@ from pyutils._core.checks import check_number
 
 # That of the equal-weight mean, 12 ** -0.5, rounded up so that any way to compute it passes.
 WIDEST = 0.288675134594813
-
-
-class Profile(NamedTuple):
-    time: float
-    exponent: float
 
 
 def check_width(name: str, sigma_rel: float) -> float:
@@ -33,30 +27,45 @@ def exponent_of(sigma_rel: float) -> float:
 
 
 def fit(
-    stored: Sequence[Profile], wanted: Profile, noise: float = 0.0
-) -> tuple[list[float], float]:
-    """The mix of ``stored`` that comes closest to ``wanted``, and its relative error.
+    times: Sequence[float], widths: Sequence[float], time: float, width: float, noise: float = 0.0
+) -> tuple[list[list[float]], float]:
+    """The shares, by time and width, whose mix is nearest to a profile, and its relative error.
 
     ``noise`` is the rounding in each stored average, on the scale of that error. The exact fit of
     similar profiles has shares in the thousands, which would multiply it.
+
+    Between two snapshots, all later profiles of one width have the same shape. So the unknowns
+    are each interval's ``totals`` of those shapes, which only the damping ties to the next
+    interval's. That makes the system block tridiagonal.
     """
-    profiles = np.array([*stored, wanted], dtype=np.float64)
-    products = _inner_products(profiles[:, 0], profiles[:, 1])
-    between, against, own = products[:-1, :-1], products[:-1, -1], products[-1, -1]
-    # A unit diagonal keeps early times and narrow widths from swamping the rest.
-    scale = between.diagonal() ** -0.5
-    system = between * np.outer(scale, scale)
-    system[np.diag_indices_from(system)] += own * (noise * scale) ** 2
-    shares = scale * np.linalg.solve(system, against * scale)
-    if not shares.sum() > 0:
-        raise ValueError(f"no snapshot is near enough to time {wanted.time:g} to tell anything")
-    shares /= shares.sum()
-    residual = shares @ between @ shares - 2 * shares @ against + own
-    return shares.tolist(), float(np.sqrt(max(residual, 0) / own))
+    a, b = np.array([exponent_of(each) + 1 for each in widths]), exponent_of(width) + 1
+    ends = np.array(times, dtype=np.float64)[:, None]
+    starts = np.vstack([0, ends[:-1]])
+    carried = (starts / ends) ** a  # the part of a profile that lies before its last interval
 
+    def overlap(until: np.ndarray) -> np.ndarray:
+        until = np.minimum(until, time)
+        return a * b / (a + b - 1) * (until / ends) ** a * (until / time) ** (b - 1) / time
 
-def _inner_products(times: np.ndarray, exponents: np.ndarray) -> np.ndarray:
-    overlap = np.minimum.outer(times, times)
-    power = exponents[:, None] + 1
-    heights = power * (overlap / times[:, None]) ** power
-    return heights * heights.T / (power + power.T - 1) / overlap
+    powers = a[:, None] + a - 1
+    between = np.outer(a, a) / powers * (1 - (starts / ends)[..., None] ** powers) / ends[..., None]
+    against = overlap(ends) - overlap(starts) * (starts > 0)
+    own = b * b / (2 * b - 1) / time
+
+    damping = own * noise**2
+    blocks = between + damping * np.eye(len(a)) * (1 + carried**2)[:, None]
+    links, totals = damping * carried, against.copy()
+    for i in range(1, len(ends)):
+        step = np.linalg.solve(blocks[i - 1], np.diag(links[i])).T
+        blocks[i] -= step * links[i]
+        totals[i] += step @ totals[i - 1]
+    shares, later = np.zeros_like(totals), np.zeros_like(a)
+    for i in reversed(range(len(ends))):
+        totals[i] = np.linalg.solve(blocks[i], totals[i] + damping * later)
+        shares[i], later = totals[i] - later, carried[i] * totals[i]
+
+    if not (whole := shares.sum()) > 0:
+        raise ValueError(f"no snapshot is near enough to time {time:g} to tell anything")
+    totals /= whole
+    residual = np.einsum("ik,ikl,il", totals, between, totals) - 2 * np.vdot(totals, against) + own
+    return (shares / whole).tolist(), float(np.sqrt(max(residual, 0) / own))

@@ -7,18 +7,32 @@ import torch
 from torch import Tensor
 
 from pyutils._core import torch_compat
+from pyutils._core.checks import check_number
+
+# The tuple is diffusers' `inv_gamma`, `power` (None for the default curve) and `min_decay`.
+Warmup = bool | Callable[[int], float] | tuple[float, float | None, float]
 
 
-def default_warmup(n: int) -> float:
+def _usual_cap(n: int) -> float:
     return (1 + n) / (10 + n)
 
 
-def warmup_length(warmup: Callable[[int], float], decay: float) -> int:
+def warmup_cap(warmup: Warmup, n: int) -> float:
+    """The largest decay that update ``n`` may use."""
+    if isinstance(warmup, bool):
+        return _usual_cap(n) if warmup else 1.0
+    if callable(warmup):
+        return check_number("the result of warmup", warmup(n), 0)
+    inv_gamma, power, lowest = warmup
+    return max(lowest, _usual_cap(n) if power is None else 1 - (1 + n / inv_gamma) ** -power)
+
+
+def warmup_length(warmup: Warmup, decay: float) -> int:
     """The number of updates on which ``warmup`` caps ``decay``, or 2 ** 32 - 1 if it never ends."""
     end = 1
-    while end < 2**32 and warmup(end) < decay:
+    while end < 2**32 and warmup_cap(warmup, end) < decay:
         end *= 2
-    return bisect.bisect_left(range(1, end), decay, key=warmup)
+    return bisect.bisect_left(range(1, end), decay, key=lambda n: warmup_cap(warmup, n))
 
 
 class DeviceDecays:

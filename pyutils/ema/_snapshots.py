@@ -1,11 +1,12 @@
-"""The files of a post-hoc EMA's directory. docs/ema.md describes them."""
+"""The files of a post-hoc EMA's directory. dev/ema.md describes them."""
 
+import hashlib
 import itertools
 import pickle
 import re
 import shutil
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,13 +14,15 @@ import torch
 from torch import Tensor
 
 from pyutils._core.atomic import make_directories, sync_directory
-from pyutils._core.serialization import safe_torch_load, save_atomically
+from pyutils._core.checks import abbreviate
+from pyutils._core.serialization import load, safe_torch_load, save_atomically
 from pyutils._core.warnings import warn
 
-FORMAT = 1
-# Parameters with no average. Frozen ones are kept apart, as they are large and seldom change.
-UNTRACKED_FILES = ("frozen.pt", "excluded.pt")
+FORMAT = 2
 _NAME = re.compile(r"snapshot-(\d+(?:\.\d+)?(?:e[-+]\d+)?)-([0-9a-f]{8})\.pt")
+
+# For each parameter with no average, the file that holds it and its checksum.
+Untracked = dict[str, tuple[str, int]]
 
 
 class Snapshot(NamedTuple):
@@ -33,10 +36,14 @@ class Snapshot(NamedTuple):
         return f"snapshot-{repr(self.time).removesuffix('.0')}-{self.checksum:08x}.pt"
 
 
-def list_snapshots(directory: Path) -> list[Snapshot]:
+def list_snapshots(directory: Path, pattern: str = "*") -> dict[Snapshot, Path]:
     """Oldest first."""
-    matches = (_NAME.fullmatch(path.name) for path in directory.iterdir())
-    return sorted(Snapshot(float(match[1]), int(match[2], 16)) for match in matches if match)
+    matches = ((_NAME.fullmatch(path.name), path) for path in directory.glob(pattern))
+    return dict(sorted((Snapshot(float(m[1]), int(m[2], 16)), path) for m, path in matches if m))
+
+
+def list_abandoned(directory: Path) -> dict[Snapshot, Path]:
+    return list_snapshots(directory, "abandoned-*/*")
 
 
 def checksum(tensor: Tensor, start: int = 0) -> int:
@@ -47,70 +54,93 @@ def checksum(tensor: Tensor, start: int = 0) -> int:
 
 def read(path: Path) -> dict[str, Any]:
     contents = safe_torch_load(path)
-    if not isinstance(contents, dict) or contents.get("format") != FORMAT:
+    if not isinstance(contents, dict) or contents.get("format") not in (1, FORMAT):
         raise ValueError(f"{path} is not from PostHocEMA, or needs a newer pyutils")
+    if contents["format"] == 1 and "untracked" in contents:
+        files = zip(("frozen.pt", "excluded.pt"), contents["untracked"], strict=True)
+        contents["untracked"] = {n: (file, c) for file, sums in files for n, c in sums.items()}
     return contents
 
 
 def peek(path: Path) -> dict[str, Any]:
     """Open a file without reading or verifying its tensors. A damaged one gives nothing."""
     try:
-        return torch.load(path, "cpu", weights_only=True, mmap=True)
+        return load(path, check_crcs=False, mmap=True)
     except (FileNotFoundError, RuntimeError, pickle.UnpicklingError):
         return {}
+
+
+def read_untracked(directory: Path, untracked: Untracked) -> dict[str, Tensor]:
+    """Read parameters with no average, as the snapshot that lists them saw them."""
+    tensors: dict[str, Tensor] = {}
+    for file in sorted({file for file, _ in untracked.values()}):
+        wanted = {name: value for name, (place, value) in untracked.items() if place == file}
+        # Abandoned snapshots share their parent's files. Those of format 1 were given copies.
+        for path in (directory / file, directory.parent / file, *directory.glob(f"*/{file}")):
+            if wanted.items() <= peek(path).get("checksums", {}).items():
+                stored = read(path)["tensors"]
+                tensors |= {name: stored[name] for name in wanted}
+                break
+        else:
+            raise ValueError(
+                f"{directory / file} is missing or damaged, or no longer holds the values that "
+                f"{abbreviate(wanted)} had at that time"
+            )
+    return tensors
 
 
 def add(
     directory: Path,
     history: Sequence[Snapshot],
     contents: Mapping[str, Any],
-    untracked: Sequence[Mapping[str, Tensor]],
+    untracked: Mapping[str, Tensor],
 ) -> None:
-    """Write the last snapshot of ``history``, with the tensors for each of `UNTRACKED_FILES`."""
+    """Write the last snapshot of ``history``, and leave only that history in ``directory``."""
     make_directories(directory)
-    _set_aside_others(directory, set(history))
-    files = zip(UNTRACKED_FILES, untracked, strict=True)
-    checksums = [_keep_current(directory / name, tensors) for name, tensors in files]
-    header = {"format": FORMAT, "time": history[-1].time, "untracked": checksums}
+    present = list_snapshots(directory)
+    previous = peek(present[max(present)]) if present else {}
+    known = previous["untracked"] if previous.get("format") == FORMAT else {}
+    header = {"format": FORMAT, "time": history[-1].time}
+    header["untracked"] = _write_untracked(directory, untracked, known)
+    _set_aside(directory, sorted(present.keys() - set(history)))
+    if absent := set(history[:-1]) - present.keys():
+        for snapshot, path in list_abandoned(directory).items():
+            if snapshot in absent:  # The run has come back to this branch.
+                shutil.move(path, directory / snapshot.name)
     # Under one name, so that the next snapshot clears away whatever a kill leaves of this one.
     save_atomically({**header, **contents}, directory / "next.pt")
     shutil.move(directory / "next.pt", directory / history[-1].name)
     sync_directory(directory)
 
 
-def _keep_current(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    """Write the tensors unless the file has them already, and return their checksums."""
-    checksums = {name: checksum(tensor) for name, tensor in tensors.items()}
-    stored = peek(path).get("checksums", {})
-    if not checksums.items() <= stored.items():
-        # What has since been unfrozen stays, since the earlier snapshots have no average of it.
-        old = read(path)["tensors"] if stored.keys() - checksums.keys() else {}
-        contents = {"tensors": {**old, **tensors}, "checksums": stored | checksums}
-        save_atomically({"format": FORMAT, **contents}, path)
-    return checksums
+def _write_untracked(directory: Path, tensors: Mapping[str, Tensor], known: Untracked) -> Untracked:
+    """Write those of the tensors that are not among the ``known``, and say where they all are."""
+    sums = {n: checksum(t, zlib.crc32(f"{t.dtype}{t.shape}".encode())) for n, t in tensors.items()}
+    kept = {
+        name: (file, value)
+        for name, (file, value) in known.items()
+        if sums.get(name) == value and (directory / file).exists()
+    }
+    new = {name: value for name, value in sums.items() if name not in kept}
+    file = f"untracked-{hashlib.sha256(repr(new).encode()).hexdigest()[:16]}.pt"
+    if new:
+        contents = {"tensors": {name: tensors[name] for name in new}, "checksums": new}
+        save_atomically({"format": FORMAT, **contents}, directory / file)
+    return kept | {name: (file, value) for name, value in new.items()}
 
 
-def _set_aside_others(directory: Path, own: Collection[Snapshot]) -> None:
-    """Move the snapshots that are not ``own`` to a new subfolder, with all that they need."""
-    snapshots = list_snapshots(directory)
-    others = [snapshot for snapshot in snapshots if snapshot not in own]
-    if not others:
+def _set_aside(directory: Path, snapshots: Sequence[Snapshot]) -> None:
+    if not snapshots:
         return
     folders = (directory / f"abandoned-{number}" for number in itertools.count(1))
     folder = next(folder for folder in folders if not folder.exists())
     make_directories(folder)
-    untracked = [name for name in UNTRACKED_FILES if (directory / name).exists()]
-    for name in untracked:
-        shutil.copyfile(directory / name, folder / name)
     # Latest first, so that a kill leaves the beginning of one history.
-    for snapshot in reversed(others):
+    for snapshot in reversed(snapshots):
         shutil.move(directory / snapshot.name, folder / snapshot.name)
     sync_directory(folder)
     sync_directory(directory)
-    if len(others) == len(snapshots):  # They may be another model's.
-        for name in untracked:
-            (directory / name).unlink()
     warn(
-        f"{len(others)} of the snapshots in {directory}, from time {others[0].time:g} on, do not "
-        f"lead up to this run's averages. They have been moved to {folder.name}",
+        f"{len(snapshots)} of the snapshots in {directory}, from time {snapshots[0].time:g} on, "
+        f"do not lead up to this run's averages. They have been moved to {folder.name}",
     )

@@ -1,13 +1,14 @@
 """Calls a function once for each step that an optimizer really takes, through any wrappers."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from pyutils._core.optimizers import wrapped_optimizers
 from pyutils._core.torch_compat import runs_step_hooks
-from pyutils.ops.ema import is_free_to_read
+from pyutils.ema._update import is_free_to_read
 
 
 class StepHooks(RemovableHandle):
@@ -21,12 +22,12 @@ class StepHooks(RemovableHandle):
     def __init__(self, optimizer: Optimizer, callback: Callable[[Tensor | None], None]) -> None:
         if not isinstance(optimizer, Optimizer):
             raise _refusal(optimizer, "is no torch.optim.Optimizer")
-        found = [optimizer] if runs_step_hooks(optimizer) else _hookable_inside(optimizer)
+        found = [optimizer] if runs_step_hooks(optimizer) else wrapped_optimizers(optimizer)
         if len(found) != 1:
             reason = f"runs no step hooks, and wraps {len(found)} optimizers that do"
             raise _refusal(optimizer, reason)
         (outer,) = found
-        inner = _hookable_inside(outer)
+        inner = wrapped_optimizers(outer)
         self._callback = callback
         self._in_step = self._has_stepped = False
         self._wraps = bool(inner)
@@ -62,18 +63,6 @@ class StepHooks(RemovableHandle):
             self._callback(skipped)
         elif not skipped:
             self._callback(None)
-
-
-def _hookable_inside(wrapper: Optimizer, seen: Collection[Optimizer] = ()) -> list[Optimizer]:
-    """The outermost optimizers that ``wrapper`` holds and whose steps run hooks."""
-    seen = {*seen, wrapper}
-    found = []
-    for attribute in vars(wrapper).values():
-        values = attribute.values() if isinstance(attribute, dict) else attribute
-        for value in values if isinstance(attribute, (dict, list, tuple)) else [attribute]:
-            if isinstance(value, Optimizer) and value not in seen:
-                found += [value] if runs_step_hooks(value) else _hookable_inside(value, seen)
-    return list(dict.fromkeys(found))
 
 
 def _refusal(optimizer: object, reason: str) -> TypeError:

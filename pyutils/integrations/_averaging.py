@@ -17,3 +17,8 @@ def ema_factory(decay: float | Tensor, options: dict[str, Any]) -> Callable[[nn.
 
 def is_applied(ema: EMA | None) -> bool:
     return ema is not None and ema.backup is not None
+
+
+def loss_scale(scaler: Any) -> float:
+    """It falls exactly when a step is skipped, of which a fused optimizer gives no other sign."""
+    return 1.0 if scaler is None else scaler.get_scale()

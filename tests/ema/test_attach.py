@@ -7,8 +7,12 @@ import torch
 from torch import nn
 
 from pyutils import EMA, PostHocEMA
-from tests.ema.devices import on_device
-from tests.ema.test_ema import constant, fill, level
+from support.devices import on_device
+from tests.ema.models import (
+    constant,
+    fill,
+    level,
+)
 from tests.ranks import run_ranks
 
 

@@ -5,40 +5,14 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
 
-from pyutils import EMA, LabelSmoothingCrossEntropy, linear_cross_entropy
-from pyutils.ops import ema as ema_op
+from pyutils import EMA
 from pyutils.ops import native
+from tests.ema.sharded import Net, shard, whole
 from tests.ranks import run_ranks
-
-
-class Net(nn.Module):
-    """On two ranks, the layers of 5 and 7 rows split unevenly, and the gate leaves one empty."""
-
-    def __init__(self):
-        super().__init__()
-        self.body, self.gate, self.head = nn.Linear(4, 5), nn.Linear(5, 1), nn.Linear(5, 7)
-
-    def forward(self, x, target):
-        hidden = self.body(x).tanh()
-        hidden = hidden * self.gate(hidden).sigmoid()
-        fused = linear_cross_entropy(hidden, self.head.weight, target, linear_bias=self.head.bias)
-        return fused + LabelSmoothingCrossEntropy()(self.head(hidden), target)
-
-
-def shard(model):
-    mesh = init_device_mesh("cpu", (2,))
-    fully_shard(model.body, mesh=mesh)
-    return fully_shard(model, mesh=mesh)
-
-
-def whole(tensors):
-    return [t.full_tensor() if isinstance(t, DTensor) else t for t in tensors]
 
 
 def train(model, ema, rows):
@@ -64,8 +38,6 @@ def train(model, ema, rows):
 
 def agrees_with_one_process(wrap, backend, ema_comes_first):
     native.backend = backend
-    if backend == "native":
-        ema_op._plain_update = None
     torch.manual_seed(0)
     alone = Net()
     model = copy.deepcopy(alone)

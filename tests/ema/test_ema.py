@@ -1,9 +1,10 @@
 import copy
 import gc
-import io
 import math
 import pickle
+import re
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,36 +12,17 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 
-from pyutils import EMA
+from pyutils import EMA, PostHocEMA
+from tests.ema.models import (
+    constant,
+    convnet,
+    fill,
+    level,
+    saved_and_loaded,
+    second_device,
+)
 from tests.memory import extra_peak_bytes
 from tests.versions import needs_torchscript
-
-
-def constant(value, device="cpu", dtype=torch.float32):
-    model = nn.Linear(2, 2, bias=False, device=device, dtype=dtype)
-    return fill(model, value)
-
-
-def fill(model, value):
-    for parameter in model.parameters():
-        parameter.data.fill_(value)
-    return model
-
-
-def level(tensor):
-    (value,) = tensor.unique().tolist()
-    return value
-
-
-def convnet(device="cpu"):
-    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 2, 1)).to(device)
-
-
-def saved_and_loaded(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
 
 
 def trajectory(steps, device, **options):
@@ -286,16 +268,114 @@ def test_buffers(device, backend, mode, expected):
     model.load_state_dict(ema.shadow)
 
 
-def test_include_dtype_and_offload(device, backend):
-    model = fill(convnet(device), 0)
-    options = {"dtype": torch.bfloat16, "device": "cpu", "include": lambda n: n.endswith("bias")}
+def test_include_dtype_and_device(backend):
+    model, other = fill(convnet(), 0), second_device()
+    options = {"dtype": torch.bfloat16, "device": other, "include": lambda n: n.endswith("bias")}
     ema = EMA(model, 0.5, warmup=False, **options)
     fill(model, 1)
     ema.update()
     assert list(ema.shadow) == ["0.bias", "1.bias", "2.bias"]
-    assert {(a.dtype, a.device.type) for a in ema.shadow.values()} == {(torch.bfloat16, "cpu")}
+    assert {(a.dtype, a.device) for a in ema.shadow.values()} == {(torch.bfloat16, other)}
     with ema:
         assert (level(model[0].bias), level(model[0].weight)) == (0.5, 1)
+        assert {weight.device for weight in ema.backup.values()} == {other}
+    assert level(model[0].bias) == 1
+
+
+def test_an_average_too_coarse_to_move_is_refused():
+    with pytest.raises(ValueError, match=r"bfloat16 average from moving"):
+        EMA(constant(0), dtype=torch.bfloat16)
+    ema = EMA(model := constant(0), 0.9, warmup=False, dtype=torch.float16)
+    ema.decay = 0.9999
+    with pytest.raises(ValueError, match=r"float16 average from moving"):
+        ema.update()
+    EMA(model, 0.999, every=10, dtype=torch.bfloat16).update()
+
+
+@pytest.mark.parametrize(
+    ("add", "name"),
+    [
+        (lambda model, p: model["list"].append(p), "list.1"),
+        (lambda model, p: model["empty"].append(p), "empty.0"),
+        (lambda model, p: setattr(model["layer"], "bias", p), "layer.bias"),
+        (lambda model, p: setattr(model["layer"], "lora", nn.ParameterList([p])), "layer.lora.0"),
+        (lambda model, p: model["frozen"].register_parameter("scale", p), "frozen.scale"),
+        (lambda model, p: model["empty"].register_buffer("mean", p.data), "empty.mean"),
+    ],
+)
+def test_a_tensor_added_anywhere_is_averaged_from_then_on(add, name):
+    lists = {"list": nn.ParameterList([torch.zeros(2)]), "empty": nn.ParameterList()}
+    model = nn.ModuleDict(
+        {"layer": constant(0), "frozen": constant(0).requires_grad_(False), **lists}
+    )
+    ema = EMA(model, 0.5, warmup=False, buffers="average")
+    ema.update(), ema.update()
+    add(model, added := nn.Parameter(torch.zeros(2)))
+    ema.update()
+    added.data.fill_(8)
+    ema.update()
+    assert level(ema.model_state_dict()[name]) == 4
+
+
+def ramp(n):
+    return n / 50
+
+
+@pytest.mark.parametrize(
+    "options", [{"warmup": False}, {"start_step": 5}, {"every": 3}, {"warmup": ramp}]
+)
+def test_the_schedule_carries_on_from_a_state(options):
+    unbroken = EMA(model := constant(0), **options)
+    for step in range(12):
+        if step == 4:
+            resumed = EMA(model, warmup=ramp) if options.get("warmup") else EMA(model)
+            resumed.load_state_dict(saved_and_loaded(unbroken.state_dict()))
+        fill(model, step)
+        for ema in [unbroken, resumed] if step >= 4 else [unbroken]:
+            ema.update()
+    assert_close(resumed.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("warmup", [True, False, lambda n: n / 60])
+def test_a_state_from_another_warmup_function_is_refused(warmup):
+    state = EMA(constant(3), warmup=ramp).state_dict()
+    ema = EMA(model := constant(0), warmup=warmup)
+    for load in (ema.load_state_dict, ema.load_average):
+        with pytest.raises(ValueError, match="another warmup function"):
+            load(state)
+    assert level(ema.shadow["weight"]) == level(model.weight)
+    ema.load_average(state["shadow"])
+    assert level(ema.shadow["weight"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "updates", "is_steady"),
+    [
+        ({}, 0, False),
+        ({}, 9, True),
+        ({"decay": torch.tensor(0.5)}, 9, False),
+        ({"decay": torch.tensor(0.5), "warmup": False}, 0, True),
+        ({"warmup": False, "start_step": 1}, 0, False),
+        ({"warmup": False, "every": 2}, 1, False),
+    ],
+)
+def test_a_cuda_graph_takes_only_a_steady_decay(monkeypatch, options, updates, is_steady):
+    ema = EMA(model := constant(0), **{"decay": 0.5} | options)
+    ema.num_updates = updates
+    fill(model, 2)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with nullcontext() if is_steady else pytest.raises(RuntimeError, match="CUDA graph"):
+        ema.update()
+    assert level(ema.shadow["weight"]) == is_steady
+
+
+def test_a_pickle_names_only_the_public_class(tmp_path):
+    model = constant(0)
+    (posthoc := PostHocEMA(model, tmp_path / "run")).update()
+    posthoc.snapshot()
+    pickled = pickle.dumps((model, EMA(model), posthoc), protocol=0)
+    assert set(re.findall(rb"c(pyutils\S*)\n", pickled)) == {b"pyutils.ema"}
 
 
 def test_complex_parameters(device, backend):
@@ -416,15 +496,19 @@ def test_an_update_allocates_no_tensor(device, native_backend):
 
 
 def test_update_inside_a_compiled_step(device, compiling_backend):
-    model = constant(0, device)
-    ema, reference = EMA(model), EMA(model)
-    update = torch.compile(ema.update, fullgraph=True, backend="aot_eager")
+    model, graphs = convnet(device), []
+    ema, reference = (EMA(model, buffers="copy") for _ in range(2))
+    update = torch.compile(ema.update, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     for n in range(12):
         fill(model, n)
         update()
         reference.update()
         assert_close(ema.shadow, reference.shadow)
-    assert ema.num_updates == 12
+    # The second is for a count that changes.
+    assert ema.num_updates == 12 and len(graphs) <= 2
+    model[0] = fill(copy.deepcopy(model[0]), 50)
+    update(), reference.update()
+    assert_close(ema.shadow, reference.shadow)
 
 
 @pytest.mark.parametrize(

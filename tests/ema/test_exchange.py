@@ -11,14 +11,14 @@ from torch.testing import assert_close
 
 from pyutils import EMA
 from pyutils.ema import trained_weights
-from tests.ema.test_ema import constant, convnet, fill, level
-
-
-def varied_model():
-    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3), nn.Linear(3, 2))
-    model[2].weight = model[0].weight
-    model[3].requires_grad_(False)
-    return model
+from tests.ema.models import (
+    constant,
+    convnet,
+    fill,
+    level,
+    saved_and_loaded,
+    varied_model,
+)
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, nn.DataParallel, torch.compile])
@@ -49,7 +49,7 @@ def test_load_average_from_timm(name):
     bare = theirs.ema if name == "ModelEma" else theirs.module
     theirs.update(fill(model, 1))
     ours = EMA(model, 0.9, buffers="average")
-    ours.load_average((bare if name == "ModelEma" else theirs).state_dict())
+    ours.load_average(theirs)
     # The two go on alike only if our warm-up is over.
     theirs.update(fill(model, 2))
     ours.update()
@@ -65,6 +65,38 @@ def test_load_average_from_averaged_model():
     assert (level(ema.shadow["0.weight"]), ema.num_updates) == (3, 3)
     ema.load_average(theirs, num_updates=50)
     assert ema.num_updates == 50
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"use_ema_warmup": True, "power": 0.75}, {"update_after_step": 5, "min_decay": 0.4}],
+)
+def test_diffusers_schedule_carries_on(options):
+    model = convnet()
+    library = pytest.importorskip("diffusers.training_utils")
+    theirs = library.EMAModel(model.parameters(), 0.6, **options)
+    assert_carries_on(model, theirs, lambda: theirs.step(model.parameters()))
+
+
+@pytest.mark.parametrize("warms_up", [False, True])
+def test_torch_emas_schedule_carries_on(warms_up):
+    model = convnet()
+    library = pytest.importorskip("torch_ema")
+    theirs = library.ExponentialMovingAverage(model.parameters(), 0.6, warms_up)
+    assert_carries_on(model, theirs, theirs.update)
+
+
+def assert_carries_on(model, theirs, update):
+    for step in range(3):
+        fill(model, step)
+        update()
+    (first := EMA(model)).load_average(theirs.state_dict())
+    (ours := EMA(model)).load_state_dict(saved_and_loaded(first.state_dict()))
+    for step in range(20):
+        fill(model, step)
+        update(), ours.update()
+        assert_close(list(ours.shadow.values()), theirs.shadow_params)
 
 
 @pytest.mark.parametrize("only_trainable", [False, True])

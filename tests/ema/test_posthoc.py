@@ -4,7 +4,7 @@ import copy
 import math
 import os
 import signal
-import sys
+import tracemalloc
 import warnings
 
 import pytest
@@ -14,9 +14,13 @@ from torch.testing import assert_close
 
 from pyutils import Checkpointer, PostHocEMA, reconstruct_ema
 from pyutils.__main__ import main
-from pyutils.ema._profiles import Profile, exponent_of, fit
-from tests.ema.test_ema import constant, fill, level
-from tests.ema.test_exchange import varied_model
+from pyutils.ema._profiles import exponent_of, fit
+from tests.ema.models import (
+    constant,
+    fill,
+    level,
+    varied_model,
+)
 from tests.memory import extra_peak_bytes
 from tests.ranks import rank_outcomes
 
@@ -46,10 +50,36 @@ def times(directory):
 def test_known_exponents_and_shares():
     widths = [0.05, 0.10, 12**-0.5, 1 / math.sqrt(12)]
     assert list(map(exponent_of, widths)) == pytest.approx([16.972199, 6.937204, 0, 0], abs=1e-6)
-    stored = [Profile(time, exponent_of(width)) for time in (500, 1000) for width in widths[:2]]
-    shares, error = fit(stored, Profile(1000, exponent_of(0.075)))
-    assert shares == pytest.approx([0.000136, -0.002427, 0.342969, 0.659322], abs=1e-6)
+    shares, error = fit([500, 1000], widths[:2], 1000, 0.075)
+    assert_close(shares, [[0.000136, -0.002427], [0.342969, 0.659322]], atol=1e-6, rtol=0)
     assert error == pytest.approx(0.054, abs=5e-4)
+
+
+@pytest.mark.parametrize(("time", "noise"), [(900, 1e-5), (437, 1e-5), (2, 4e-3), (900, 4e-3)])
+def test_the_fit_equals_the_dense_solution(time, noise):
+    times, widths = [3, 50, 51, 200, 400, 450, 900], [0.05, 0.1, 0.28]
+    profiles = [(t, exponent_of(width) + 1) for t in times for width in widths]
+    t, a = torch.tensor([*profiles, (time, exponent_of(0.15) + 1)], dtype=torch.float64).T[
+        ..., None
+    ]
+    heights = a * (t.minimum(t.T) / t) ** a
+    products = heights * heights.T / (a + a.T - 1) / t.minimum(t.T)
+    between, against, own = products[:-1, :-1], products[:-1, -1], products[-1, -1]
+    exact = torch.linalg.solve(between + own * noise**2 * torch.eye(len(between)), against)
+    exact /= exact.sum()
+    shares, error = fit(times, widths, time, 0.15, noise)
+    assert_close(torch.tensor(shares).double().flatten(), exact, atol=1e-5, rtol=1e-5)
+    assert error == pytest.approx(
+        ((exact @ (between @ exact - 2 * against) + own) / own).sqrt(), 1e-4
+    )
+
+
+def test_the_fit_of_many_snapshots_takes_little_memory():
+    tracemalloc.start()
+    _, error = fit(range(10, 30001, 10), [0.05, 0.1], 30000, 0.15, 1e-5)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert error < 1e-4 and peak < 3000 * 1000
 
 
 def test_every_uses_the_whole_advance(device, backend, tmp_path):
@@ -107,9 +137,7 @@ def random_walk(tmp_path_factory):
 @pytest.mark.parametrize("width", [0.04, 0.075, 0.15, 0.22])
 def test_widths_and_times_that_were_never_stored(random_walk, width, time):
     directory, path = random_walk
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*cannot give the width")
-        weights, error = reconstruct_ema(directory, width, time=time)
+    weights, error = reconstruct_ema(directory, width, time=time, max_error=1)
     exact = direct_average(path[:time], width)
     # Against how far the average is from the weights, which is what choosing a width changes.
     miss = (weights["weight"] - exact).norm() / (path[:time][-1] - exact).norm()
@@ -124,8 +152,8 @@ def test_a_stored_average_comes_back(random_walk):
 
 
 def test_a_width_or_time_out_of_reach(random_walk, tmp_path):
-    with pytest.warns(UserWarning, match="cannot give the width 0.005"):
-        assert reconstruct_ema(random_walk[0], 0.005).error > 0.1
+    with pytest.raises(ValueError, match=r"cannot give the width 0\.005"):
+        reconstruct_ema(random_walk[0], 0.005)
     for name, options in [("time", {"time": 1001}), ("sigma_rel", {"sigma_rel": 0.3})]:
         with pytest.raises(ValueError, match=name):
             reconstruct_ema(**{"directory": random_walk[0], "sigma_rel": 0.1, **options})
@@ -137,18 +165,60 @@ def test_the_result_loads_strictly_and_untracked_parameters_are_stored_once(tmp_
     model = varied_model().bfloat16()
     ema = PostHocEMA(nn.DataParallel(model), tmp_path, include=lambda name: "2.bias" not in name)
     run(model, ema, range(1, 11))
-    frozen = (tmp_path / "frozen.pt").stat()
     model[1].running_mean.fill_(3)
     run(model, ema, range(11, 21))
-    assert (tmp_path / "frozen.pt").stat().st_ino == frozen.st_ino
+    stored = [list(torch.load(path)["tensors"]) for path in tmp_path.glob("untracked-*")]
+    assert sorted(stored) == [
+        ["module.2.bias"],
+        ["module.2.bias", "module.3.weight", "module.3.bias"],
+    ]
 
     weights, _ = reconstruct_ema(tmp_path, 0.1)
     varied_model().load_state_dict(weights)
     with ema.applied(0.1):
         assert_close(weights, dict(model.state_dict()))
     assert weights["0.weight"] is weights["2.weight"] and level(weights["2.bias"]) == 20
-    with pytest.warns(UserWarning, match=r"2\.bias' changed after that time"):
-        assert level(reconstruct_ema(tmp_path, 0.1, time=10).weights["1.running_mean"]) == 0
+    earlier, _ = reconstruct_ema(tmp_path, 0.1, time=10)
+    assert (level(earlier["1.running_mean"]), level(earlier["2.bias"])) == (0, 10)
+
+
+def test_a_frozen_teacher_comes_back_as_it_was_then(tmp_path):
+    model = nn.Sequential(constant(0), constant(0).requires_grad_(False))
+    ema = PostHocEMA(model, tmp_path)
+    for step in range(1, 101):
+        fill(model[1], step)
+        run(model, ema, [step])
+    assert level(reconstruct_ema(tmp_path, 0.1, time=50).weights["1.weight"]) == 50
+    for path in tmp_path.glob("untracked-*"):
+        path.unlink()
+    with pytest.raises(ValueError, match=r"missing.*'1\.weight'"):
+        reconstruct_ema(tmp_path, 0.1, time=50)
+
+
+@pytest.mark.filterwarnings("ignore:.*moved to abandoned")
+@pytest.mark.parametrize("name", ["run", os.fsdecode(b"caf\xe9")])
+def test_resumes_share_the_frozen_base_and_a_branch_comes_back(tmp_path, name):
+    model, directory = nn.Sequential(constant(0), nn.Embedding(500, 500)), tmp_path / name
+    model[1].requires_grad_(False)
+    ema = PostHocEMA(model, directory)
+    run(model, ema, range(1, 21))
+    early = copy.deepcopy(ema.state_dict())
+    run(model, ema, range(21, 200))
+    run(model, ema, [200], 1000)
+    late = copy.deepcopy(ema.state_dict())
+    ema.snapshot()
+    expected = reconstruct_ema(directory, 0.15)
+    for attempt in range(1, 6):
+        (ema := PostHocEMA(model, directory)).load_state_dict(early)
+        run(model, ema, range(21, 31), offset=attempt)
+    assert times(directory) == [10, 20, 30]
+    assert sum(path.stat().st_size for path in directory.rglob("*.pt")) < 1.2e6
+    assert reconstruct_ema(directory / "abandoned-1", 0.1).weights.keys() == expected.weights.keys()
+
+    ema.load_state_dict(late)
+    run(model, ema, range(201, 211))
+    assert times(directory) == list(range(10, 211, 10))
+    assert_close(reconstruct_ema(directory, 0.15, time=200).weights, expected.weights)
 
 
 def test_a_layer_that_is_unfrozen_on_the_way(tmp_path):
@@ -236,7 +306,7 @@ def test_going_back_sets_the_abandoned_snapshots_aside(tmp_path):
     ema.load_state_dict(late)
     with pytest.warns(UserWarning, match="abandoned-2"):
         run(model, ema, range(31, 41))
-    assert (times(tmp_path), times(tmp_path / "abandoned-2")) == ([10, 40], [30])
+    assert (times(tmp_path), times(tmp_path / "abandoned-2")) == ([10, 20, 40], [30])
 
     ema = PostHocEMA(model, tmp_path)
     with pytest.warns(UserWarning, match="abandoned-3"):
@@ -284,12 +354,12 @@ def test_memory_does_not_grow_with_the_snapshots(tmp_path):
     assert extra_peak_bytes(lambda: reconstruct_ema(tmp_path, 0.08)) < 5 * 16 * 4096 * 4
 
 
-@pytest.mark.parametrize("has_tqdm", [True, False])
-def test_command_line(random_walk, tmp_path, capsys, monkeypatch, has_tqdm):
-    pytest.importorskip("tqdm") if has_tqdm else monkeypatch.setitem(sys.modules, "tqdm", None)
-    words = ["reconstruct", random_walk[0], tmp_path / "w.pt", "--sigma-rel", 0.15, "--time", 900]
-    assert main(list(map(str, words))) == 0
-    assert ("40/40" if has_tqdm else "Install tqdm") in capsys.readouterr().err
+def test_command_line(random_walk, tmp_path, capsys):
+    words = ["reconstruct", str(random_walk[0]), str(tmp_path / "w.pt"), "--time", "900"]
+    assert main([*words, "--sigma-rel", "0.005"]) == 1
+    assert "cannot give the width" in capsys.readouterr().err and not os.listdir(tmp_path)
+    assert main([*words, "--sigma-rel", "0.15"]) == 0
+    assert "40/40" in capsys.readouterr().err
     assert_close(torch.load(tmp_path / "w.pt"), reconstruct_ema(random_walk[0], 0.15, time=900)[0])
 
 
@@ -314,7 +384,7 @@ def test_bad_options_are_named(option, value, tmp_path):
         PostHocEMA(**{"model": constant(0), "directory": tmp_path, option: value})
 
 
-def test_misuse_is_named(tmp_path):
+def test_misuse_is_named(tmp_path, monkeypatch):
     ema = PostHocEMA(model := constant(0), tmp_path)
     for advance in (-1, math.nan):
         with pytest.raises(ValueError, match="advance"):
@@ -325,6 +395,10 @@ def test_misuse_is_named(tmp_path):
         ema.update()
     with pytest.raises(ValueError, match=r"sigma_rels \(0\.2,\)"):
         ema.load_state_dict(PostHocEMA(model, tmp_path, sigma_rels=[0.2]).state_dict())
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="CUDA graph"):
+        ema.update()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

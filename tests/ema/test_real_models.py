@@ -1,7 +1,6 @@
 """Models and calls that an EMA could get wrong in silence."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -9,8 +8,13 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from pyutils import EMA, PostHocEMA, ema_update_
-from tests.ema.test_ema import constant, fill, level
-from tests.ema.test_exchange import varied_model
+from tests.ema.models import (
+    constant,
+    fill,
+    level,
+    saved_and_loaded,
+    varied_model,
+)
 
 
 @pytest.mark.parametrize("normalize", [parametrizations.spectral_norm, nn.utils.spectral_norm])
@@ -39,27 +43,39 @@ def test_a_pruning_mask_is_copied():
     assert level(ema.shadow["weight_mask"]) == 0
 
 
-def test_copy_to_warns_of_what_it_leaves_different():
-    model = varied_model()
-    model(torch.randn(4, 3))
-    with pytest.warns(UserWarning, match=r"'3\.weight'.*'1\.running_mean'.*model_state_dict"):
-        EMA(model).copy_to(varied_model())
-    with pytest.warns(UserWarning, match=r"write '3\.weight', '3\.bias', which"):
-        EMA(model, buffers="copy").copy_to(varied_model())
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        EMA(model).copy_to(model)
-        EMA(model).copy_to(copy.deepcopy(model))
-    orphan = EMA(varied_model(), buffers="copy")
-    with pytest.warns(UserWarning, match="model_state_dict"):
-        orphan.copy_to(model)
+def test_copy_to_gives_the_model_that_the_block_gives():
+    model, twin, inputs = varied_model(), varied_model(), 5 * torch.randn(16, 3)
+    for each, scale in ((model, 2), (twin, 0)):
+        each.register_buffer("graph", (scale * torch.eye(2)).to_sparse())
+    ema = EMA(model, 0.5)
+    fill(model, 0.3)(inputs)
+    ema.update()
+    ema.copy_to(twin)
+    with ema:
+        assert torch.equal(twin.eval()(inputs), model.eval()(inputs))
+    assert torch.equal(twin.graph.to_dense(), 2 * torch.eye(2))
+    with pytest.raises(RuntimeError, match="freed"):
+        EMA(varied_model()).copy_to(twin)
 
 
-def test_state_dict_warns_while_applied(tmp_path):
-    ema, posthoc = EMA(model := constant(1)), PostHocEMA(model, tmp_path)
-    for average, block in [(ema, ema), (posthoc, posthoc.applied(0.1))]:
-        with block, pytest.warns(UserWarning, match="lacks the trained weights"):
-            average.state_dict()
+@pytest.mark.parametrize("order", [("model", "ema"), ("ema", "model"), ("ema",)])
+@pytest.mark.parametrize("post_hoc", [False, True])
+def test_the_trained_weights_survive_a_save_inside_the_block(tmp_path, order, post_hoc):
+    def start(value):
+        model = constant(value, dtype=torch.bfloat16)
+        return {"model": model, "ema": PostHocEMA(model, tmp_path) if post_hoc else EMA(model)}
+
+    run, resumed = start(4), start(1)
+    fill(run["model"], 8)
+    with run["ema"].applied(0.1) if post_hoc else run["ema"]:
+        saved = saved_and_loaded({name: each.state_dict() for name, each in run.items()})
+    for name in order:
+        resumed[name].load_state_dict(saved[name])
+    assert level(resumed["model"].weight) == (8 if "model" in order else 1)
+    # Once training goes on, the model is free to load the average.
+    resumed["ema"].update()
+    resumed["model"].load_state_dict(saved["model"])
+    assert level(resumed["model"].weight) == 4
 
 
 def test_a_state_dict_hook_that_hides_a_weight_is_refused():

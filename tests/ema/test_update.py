@@ -6,10 +6,16 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pyutils import ema_update_
+from tests.ema.models import (
+    constant,
+    level,
+    second_device,
+)
 from tests.versions import OP_ERROR
 
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
@@ -69,7 +75,7 @@ operands = st.tuples(st.sampled_from(DTYPES), st.sampled_from(list(LAYOUTS)))
 @settings(max_examples=60)
 @given(
     st.lists(st.tuples(st.integers(0, 9), st.integers(0, 40), operands, operands), max_size=6),
-    st.floats(0, 1),
+    st.floats(0, 0.99) | st.just(1.0),
     st.booleans(),
 )
 def test_any_mix_of_dtypes_and_layouts(device, backend, pairs, decay, decay_as_tensor):
@@ -126,9 +132,10 @@ def test_expanded_source_and_float8(device, backend):
     assert average.tolist() == [0.5] * 3
 
 
-def test_pairs_on_different_devices(device, backend):
-    averages = [randn(9), randn(9, device=device), randn(9, device=device)]
-    update_and_check(averages, [randn(9, device=device), randn(9), randn(9, device=device)], 0.5)
+def test_pairs_on_different_devices(backend):
+    other = second_device()
+    averages = [randn(9), randn(9).to(other), randn(9)]
+    update_and_check(averages, [randn(9).to(other), randn(9), randn(9)], 0.5)
 
 
 def test_equal_elements_stay_and_decay_zero_copies(device, backend):
@@ -202,6 +209,43 @@ def test_a_bad_pair_is_named_and_nothing_changes(backend, average, tensor, error
 def test_bad_decay(decay):
     with pytest.raises((TypeError, ValueError), match="decay"):
         ema_update_([torch.zeros(1)], [torch.ones(1)], decay)
+
+
+@pytest.mark.parametrize(("dtype", "decay"), [(torch.bfloat16, 0.996), (torch.float16, 0.9995)])
+def test_an_average_that_could_not_move_is_refused(device, backend, dtype, decay):
+    averages = [torch.ones(2, device=device), torch.ones(2, device=device, dtype=dtype)]
+    tensors = [torch.full_like(average, 1.5) for average in averages]
+    ema_update_(averages, tensors, 1.0)
+    for value in (decay, torch.tensor(decay)):
+        with pytest.raises(ValueError, match="from moving"):
+            ema_update_(averages, tensors, value)
+    assert set(map(level, averages)) == {1}
+    # The usual schedule of a float32 teacher ends as near to 1 as this.
+    ema_update_(averages[:1], tensors[:1], 1 - 1e-9)
+
+
+@pytest.mark.parametrize("view", [lambda model: model, nn.Module.state_dict])
+def test_modules_and_state_dicts_pair_by_name(backend, view):
+    teacher = nn.ModuleDict({"a": constant(0), "b": constant(0), "c": constant(0)})
+    student = nn.ModuleDict({"extra": constant(9), "b": constant(8), "a": constant(4)})
+    student["c"], teacher["c"] = student["a"], teacher["a"]
+    for expected in ([2, 4], [3, 6]):
+        ema_update_(view(teacher), view(nn.DataParallel(student)), 0.5)
+        assert list(map(level, teacher.parameters())) == expected
+    with pytest.raises(ValueError, match=r"no 'extra\.weight'"):
+        ema_update_(view(student), view(teacher), 0.5)
+    with pytest.raises(TypeError, match="both have names"):
+        ema_update_(view(teacher), student.parameters(), 0.5)
+
+
+def test_spent_generators_are_refused():
+    teacher, student = constant(0), constant(2)
+    generators = teacher.parameters(), student.parameters()
+    ema_update_(*generators, 0.5)
+    with pytest.raises(ValueError, match="used up"):
+        ema_update_(*generators, 0.5)
+    ema_update_(nn.ReLU().parameters(), nn.ReLU().parameters(), 0.5)
+    assert level(teacher.weight) == 1
 
 
 def test_bad_lists(backend):

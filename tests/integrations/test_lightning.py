@@ -1,100 +1,32 @@
 """`EMACallback` in real runs of Lightning's `Trainer`."""
 
+import math
+import os
+
 import pytest
 import torch
-from torch import nn
-from torch.utils.data import DataLoader
 
 L = pytest.importorskip("lightning")
 
-from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
-
 from pyutils.integrations.lightning import EMACallback  # noqa: E402
+from tests.integrations.lightning_runs import (  # noqa: E402
+    DATA,
+    DECAY,
+    STEPS_PER_EPOCH,
+    Model,
+    assert_equal,
+    average_of,
+    check_resume,
+    fit,
+    make_trainer,
+    saver,
+    weights,
+)
+from tests.ranks import run_ranks  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings(
     "error:.*average", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
 )
-
-DECAY = 0.7
-DATA = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
-STEPS_PER_EPOCH = 2
-
-
-class Model(L.LightningModule):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.net = nn.Sequential(nn.Linear(4, 64), nn.BatchNorm1d(64), nn.Tanh(), nn.Linear(64, 4))
-        self.history = [weights(self)]
-        self.validated = []
-
-    def forward(self, x):
-        return self.net(x)
-
-    def training_step(self, x):
-        return (self(x) - x).square().mean()
-
-    def validation_step(self, x):
-        self.validated.append(weights(self))
-        self.log("loss", self.training_step(x), sync_dist=True)
-
-    test_step = validation_step
-
-    def optimizer_step(self, *args, **kwargs):
-        super().optimizer_step(*args, **kwargs)
-        self.history.append(weights(self))
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
-
-    def train_dataloader(self):
-        return DataLoader(DATA, batch_size=4 // self.trainer.world_size)
-
-    def val_dataloader(self):
-        return DataLoader(DATA, batch_size=16)
-
-    test_dataloader = predict_dataloader = val_dataloader
-
-
-def weights(model):
-    return {name: p.detach().clone() for name, p in model.named_parameters()}
-
-
-def average_of(history):
-    average = history[0]
-    for step in history[1:]:
-        average = {name: average[name].lerp(step[name], 1 - DECAY) for name in average}
-    return average
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
-def make_trainer(*callbacks, **options):
-    defaults = {
-        "max_epochs": 3,
-        "accumulate_grad_batches": 2,
-        "accelerator": "cpu",
-        "logger": False,
-        "num_sanity_val_steps": 0,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-        "enable_checkpointing": any(isinstance(c, ModelCheckpoint) for c in callbacks),
-    }
-    return L.Trainer(callbacks=list(callbacks), **defaults | options)
-
-
-def fit(*callbacks, ckpt_path=None, **options):
-    model, callback = Model(), EMACallback(DECAY, warmup=False)
-    trainer = make_trainer(*callbacks, callback, **options)
-    trainer.fit(model, ckpt_path=ckpt_path)
-    return trainer, model, callback
-
-
-def saver(folder, **options):
-    return ModelCheckpoint(folder, "{epoch}", auto_insert_metric_name=False, **options)
-
 
 def test_averages_each_optimizer_step_and_evaluates_the_average():
     make_trainer().fit(plain := Model())
@@ -115,24 +47,6 @@ def test_another_module_is_evaluated_as_it_is():
     trainer, _, _ = fit()
     trainer.validate(other := Model(), verbose=False)
     assert_equal(other.validated, other.history)
-
-
-class Killer(L.Callback):
-    def on_train_batch_start(self, trainer, *_):
-        if trainer.global_step == 2 * STEPS_PER_EPOCH + 1:
-            raise ZeroDivisionError
-
-
-def check_resume(folder, options=dict):
-    _, unbroken, expected = fit(**options())
-    with pytest.raises(ZeroDivisionError):
-        fit(Killer(), saver(folder), **options())
-    _, resumed, callback = fit(ckpt_path=folder / "1.ckpt", **options())
-    assert_equal(resumed.state_dict(), unbroken.state_dict())
-    assert_equal(callback.ema.state_dict(), expected.ema.state_dict())
-    resumed.trainer.test(resumed, verbose=False)
-    assert_equal(resumed.validated[-1], unbroken.validated[-1])
-    return unbroken, expected
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
@@ -156,11 +70,26 @@ def test_checkpoints_hold_the_average_and_the_trained_weights(tmp_path):
     assert callback.ema.num_updates == STEPS_PER_EPOCH
 
 
-def test_a_checkpoint_of_weights_only_warns_and_is_evaluated_as_it_is(tmp_path):
-    with pytest.warns(UserWarning, match="save_weights_only"):
-        trainer, model, _ = fit(saver(tmp_path, save_top_k=-1, save_weights_only=True))
+def test_a_checkpoint_of_weights_only_holds_the_average_that_was_scored(tmp_path):
+    trainer, model, _ = fit(saver(tmp_path, save_top_k=-1, save_weights_only=True))
+    assert_equal(weights(model), model.history[-1])
+    assert_equal(weights(Model.load_from_checkpoint(tmp_path / "1.ckpt")), model.validated[1])
     trainer.test(model, ckpt_path=tmp_path / "0.ckpt", verbose=False)
-    assert_equal(model.validated[-1], model.history[STEPS_PER_EPOCH])
+    assert_equal(model.validated[-1], model.validated[0])
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_that_the_scaler_skipped_is_not_averaged(fused):
+    model, callback = Model(), EMACallback(DECAY, warmup=False)
+    model.configure_optimizers = lambda: torch.optim.AdamW(model.parameters(), 0.1, fused=fused)
+    scaler = torch.amp.GradScaler("cpu", init_scale=4)
+    precision = L.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+    trainer = make_trainer(callback, plugins=[precision], max_epochs=2)
+    model.net[0].bias.register_hook(lambda g: g * math.inf if trainer.global_step == 1 else g)
+    trainer.fit(model)
+    assert_equal(model.history.pop(2), model.history[1])
+    assert callback.ema.num_updates == 3
+    torch.testing.assert_close(callback.ema.shadow, average_of(model.history))
 
 
 def test_an_error_during_validation_leaves_the_trained_weights_everywhere(tmp_path):
@@ -210,10 +139,24 @@ def test_resuming_a_run_that_had_no_average_warns(tmp_path):
     torch.testing.assert_close(callback.ema.shadow, average_of(history))
 
 
-def test_a_strategy_that_spawns_warns():
-    trainer = make_trainer(devices=2, strategy="ddp_spawn")
-    with pytest.warns(UserWarning, match="child processes"):
-        EMACallback().on_fit_start(trainer, Model())
+def fit_and_test_in_child_processes():
+    for variable in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        del os.environ[variable]
+    trainer, model, callback = fit(devices=2, strategy="ddp_notebook", max_epochs=1)
+    scored = trainer.callback_metrics["loss"].item()
+    (tested,) = trainer.test(model, verbose=False)
+    (alone,) = make_trainer(callback).test(model, verbose=False)
+    (trained,) = make_trainer().test(model, verbose=False)
+    return scored, tested["loss"], alone["loss"], trained["loss"]
+
+
+@pytest.mark.slow
+def test_the_average_is_tested_after_a_fit_in_child_processes():
+    # A fresh process, since one that has run a backward pass cannot fork and run another.
+    options = {"world_size": 1, "start_group": False, "timeout": 300}
+    ((scored, *tested, trained),) = run_ranks(fit_and_test_in_child_processes, **options)
+    assert tested == pytest.approx([scored] * 2, rel=1e-5)
+    assert trained != pytest.approx(scored, rel=1e-3)
 
 
 def test_refusals():

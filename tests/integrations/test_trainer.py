@@ -1,5 +1,6 @@
 """`fuse_loss` and `EMACallback` in real runs of transformers' `Trainer`."""
 
+import math
 import shutil
 
 import pytest
@@ -144,18 +145,28 @@ def test_the_best_model_comes_back_with_its_average(tmp_path):
     assert trainer.evaluate()["eval_loss"] == logged(trainer, "eval_loss")[1]
 
 
-def test_which_weights_each_file_holds(tmp_path):
+def test_save_model_writes_the_model_that_was_scored_and_keeps_the_trained_weights(tmp_path):
     trainer, callback, history = with_ema(tmp_path, **SAVED)
     trainer.train()
-    trainer.save_model(tmp_path / "trained")
+    scored = trainer.evaluate()["eval_loss"]
+    trainer.save_model(tmp_path / "final")
+    assert evaluation_of(saved_weights(tmp_path / "final"), tmp_path) == scored
+    assert_equal(torch.load(tmp_path / "final" / "ema.pt")["trained"], history[-1])
+    assert_equal(weights(trainer.model), history[-1])
+
     with callback.ema:
         trainer.save_model(tmp_path / "averaged")
         trainer.save_model(tmp_path / "during" / "checkpoint-6")
-    for name in ("checkpoint-6", "trained", "during/checkpoint-6"):
+    for name in ("checkpoint-6", "during/checkpoint-6"):
         assert_equal(saved_weights(tmp_path / name), history[-1])
         assert_equal(torch.load(tmp_path / name / "ema.pt"), callback.ema.state_dict())
     assert_equal(saved_weights(tmp_path / "averaged"), callback.ema.shadow)
     assert not (tmp_path / "averaged" / "ema.pt").exists()
+
+    resumed, again, later = with_ema(tmp_path / "resumed", max_steps=1)
+    resumed.train(str(tmp_path / "final"))
+    assert_equal(later[0], history[-1])
+    torch.testing.assert_close(again.ema.shadow, average_of([*history, later[1]], DECAY))
 
 
 def test_an_error_during_evaluation_leaves_the_trained_weights(tmp_path):
@@ -173,25 +184,31 @@ def test_resuming_a_run_that_had_no_average_warns(tmp_path):
     torch.testing.assert_close(callback.ema.shadow, average_of(history, DECAY))
 
 
-def test_a_subclass_that_resumes_by_itself_warns(tmp_path):
+def test_a_subclass_that_picks_its_checkpoint_resumes_the_average(tmp_path):
     class Resuming(transformers.Trainer):
         def train(self):
             return super().train(str(tmp_path / "checkpoint-2"))
 
-    with_ema(tmp_path, max_steps=2, **SAVED)[0].train()
+    unbroken, expected, _ = with_ema(tmp_path, max_steps=3, **SAVED)
+    unbroken.train()
     trainer = make_trainer(tmp_path, max_steps=3)
     trainer.__class__ = Resuming
-    trainer.add_callback(EMACallback(trainer))
-    with pytest.warns(UserWarning, match="resumes at step 2, but the average starts again"):
-        trainer.train()
-
-
-def test_a_step_that_the_scaler_skipped_is_not_averaged(tmp_path, monkeypatch):
-    trainer, callback, _ = with_ema(tmp_path)
-    skipped = property(lambda _: trainer.state.global_step == 1)
-    monkeypatch.setattr(type(trainer.accelerator), "optimizer_step_was_skipped", skipped)
+    trainer.add_callback(callback := EMACallback(trainer))
     trainer.train()
-    assert callback.ema.num_updates == STEPS - 1
+    assert_equal(callback.ema.state_dict(), expected.ema.state_dict())
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused"])
+def test_a_step_that_the_scaler_skipped_is_not_averaged(tmp_path, optim):
+    trainer, callback, history = with_ema(tmp_path, optim=optim, max_grad_norm=0, max_steps=3)
+    # What fp16=True sets up, which accelerate does only for a GPU.
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+    first = next(trainer.model.parameters())
+    first.register_hook(lambda g: g * math.inf if trainer.state.global_step == 1 else g)
+    trainer.train()
+    assert_equal(history.pop(2), history[1])
+    assert callback.ema.num_updates == 2
+    torch.testing.assert_close(callback.ema.shadow, average_of(history, DECAY))
 
 
 def test_a_new_model_gets_a_new_average(tmp_path):

@@ -14,7 +14,7 @@ pytest.importorskip("lightning")
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from pyutils.integrations.hf import EMACallback, fuse_loss
-from tests.integrations import test_lightning, trainers
+from tests.integrations import lightning_runs, trainers
 from tests.integrations.tiny import assert_same_step, batch, step, tiny_model
 from tests.ranks import run_ranks
 
@@ -90,9 +90,9 @@ def check_lightning(folder):
     def options():
         return {"devices": 2, "strategy": "ddp", "plugins": [LightningEnvironment()]}
 
-    model, callback = test_lightning.check_resume(folder, options)
+    model, callback = lightning_runs.check_resume(folder, options)
     assert model.trainer.world_size == 2
-    torch.testing.assert_close(callback.ema.shadow, test_lightning.average_of(model.history))
+    torch.testing.assert_close(callback.ema.shadow, lightning_runs.average_of(model.history))
     return callback.ema.shadow
 
 
@@ -105,11 +105,13 @@ def check_ema_under_fsdp2(folder):
     model, before = trainer.model, trainers.weights(trainer.model)
     fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
     callback.on_train_begin(trainer.args, trainer.state, trainer.control)
+    with torch.no_grad():
+        model(**batch())
     callback._save(folder)
     dist.barrier()
     torch.testing.assert_close(torch.load(folder / "ema.pt")["shadow"], before)
-    for parameter in model.parameters():
-        torch.nn.init.zeros_(parameter)
+    for weight in model.state_dict().values():  # which reshards
+        weight.zero_()
     callback.ema.update()
     callback._load(folder)
     torch.testing.assert_close(callback.ema.model_state_dict(), before)
@@ -126,6 +128,7 @@ def check_everything(folder):
     return check_lightning(folder / "lightning")
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     first, second = run_ranks(check_everything, tmp_path, timeout=180)
     torch.testing.assert_close(first, second, rtol=0, atol=0)

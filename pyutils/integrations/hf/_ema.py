@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from transformers import TrainerCallback
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from pyutils._core.serialization import safe_torch_load, save_atomically
-from pyutils._core.sharding import sharded_like
+from pyutils._core.sharding import full_tensor
 from pyutils._core.warnings import warn
 from pyutils._core.wrappers import unwrap
 from pyutils.ema import EMA, trained_weights
-from pyutils.integrations._averaging import ema_factory, is_applied
-from pyutils.integrations._versions import require
+from pyutils.integrations._averaging import ema_factory, is_applied, loss_scale
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -27,12 +26,17 @@ FILE_NAME = "ema.pt"
 class EMACallback(TrainerCallback):
     """Averages after each optimizer step, and evaluates and predicts on the average.
 
-    The model and its saved files hold the trained weights. The average goes beside them, in
-    ``ema.pt``, and comes back on resuming and with ``load_best_model_at_end``.
+    The model and its checkpoints hold the trained weights, with the average in ``ema.pt``.
+    ``save_model`` writes the average, and keeps the trained weights in ``ema.pt``.
 
     Args:
         trainer: The one that this callback is then added to.
         decay: As in ``EMA``, like the other options.
+
+    Example:
+        >>> from transformers import Trainer, TrainingArguments
+        >>> trainer = Trainer(nn.Linear(2, 2), TrainingArguments("run", report_to=[]))
+        >>> trainer.add_callback(EMACallback(trainer, 0.999))
     """
 
     def __init__(
@@ -40,15 +44,15 @@ class EMACallback(TrainerCallback):
     ) -> None:
         if not hasattr(trainer, "callback_handler"):
             raise TypeError(f"trainer must be a transformers Trainer, got {type(trainer).__name__}")
-        require("accelerate", (1, 4), extra="hf")
         self._trainer: Any = trainer
         self._new_ema = ema_factory(decay, ema_options)
         self._ema: EMA | None = None
         self._model: Callable[[], nn.Module | None] = lambda: None
         self._resume_from: Any = None
+        self._scale = 1.0
         # No event comes before an evaluation, or before old checkpoints are pruned, and none says
         # where a run resumes from.
-        self._wrap("train", self._train)
+        self._wrap("_load_optimizer_and_scheduler", self._note_checkpoint)
         self._wrap("evaluate", self._on_the_average)
         self._wrap("predict", self._on_the_average)
         self._wrap("save_model", self._save_model)
@@ -64,19 +68,24 @@ class EMACallback(TrainerCallback):
             raise ValueError("this EMACallback was made for another Trainer")
         if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version != 2:
             raise ValueError("EMACallback cannot average FSDP1's flattened weights: use FSDP2")
-        if self._resume_from is not None:
-            self._load(self._resume_from)
-        elif state.global_step:  # a subclass's `train` has chosen the checkpoint
-            warn(
-                f"the run resumes at step {state.global_step}, but the average starts again from "
-                "its weights: give resume_from_checkpoint to trainer.train() to continue it",
+        if sum(isinstance(c, EMACallback) for c in trainer.callback_handler.callbacks) > 1:
+            raise ValueError("a Trainer can evaluate only one average, but has two EMACallbacks")
+        self._scale = loss_scale(trainer.accelerator.scaler)
+        folder, self._resume_from = self._resume_from, None
+        if folder is not None:
+            self._load(folder)
+        elif state.global_step:
+            raise RuntimeError(
+                f"the run resumes at step {state.global_step}, but not through Trainer's own "
+                "resume_from_checkpoint, so EMACallback cannot find the average"
             )
-            self._start()
         elif self._existing_ema() is None:
             self._start()
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not self._trainer.accelerator.optimizer_step_was_skipped:
+        accelerator = self._trainer.accelerator
+        before, self._scale = self._scale, loss_scale(accelerator.scaler)
+        if self._scale >= before and not accelerator.optimizer_step_was_skipped:
             self.ema.update()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -99,43 +108,48 @@ class EMACallback(TrainerCallback):
 
         setattr(self._trainer, name, call)
 
-    def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if sum(isinstance(c, EMACallback) for c in self._trainer.callback_handler.callbacks) > 1:
-            raise ValueError("a Trainer can evaluate only one average, but has two EMACallbacks")
-        self._resume_from = (args[0] if args else kwargs.get("resume_from_checkpoint")) or None
-        if self._resume_from is True:
-            self._resume_from = get_last_checkpoint(self._trainer.args.output_dir)
-        return train(*args, **kwargs)
+    def _note_checkpoint(self, load: Callable[..., None], checkpoint: str | None) -> None:
+        self._resume_from = checkpoint
+        load(checkpoint)
 
-    def _on_the_average(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _on_the_average(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (ema := self._existing_ema()) is None or is_applied(ema):
-            return evaluate(*args, **kwargs)
+            return method(*args, **kwargs)
         # A schedule-free optimizer moves the weights for an evaluation, and back afterwards.
         if hasattr(optimizer := self._trainer.optimizer, "eval"):
             optimizer.eval()
         with ema:
-            return evaluate(*args, **kwargs)
+            return method(*args, **kwargs)
 
     def _save_model(
         self, save_model: Callable[..., None], output_dir: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         trainer = self._trainer
         folder = Path(trainer.args.output_dir if output_dir is None else output_dir)
-        is_checkpoint = folder.name == f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
-        # Inside `with callback.ema`, the average is the model that the caller wants saved.
-        if (ema := self._existing_ema()) is None or (is_applied(ema) and not is_checkpoint):
+        ema = self._existing_ema()
+
+        def save() -> None:
+            self._save(folder)  # first, so that a kill cannot leave one set of weights alone
             save_model(output_dir, *args, **kwargs)
-            return
-        with trained_weights([ema]):
-            self._save(folder)  # first, so that a kill cannot leave weights with no average
+
+        if (
+            ema is not None
+            and folder.name == f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
+        ):
+            with trained_weights([ema]):
+                save()
+        elif ema is None or is_applied(ema):  # `with callback.ema` asks for the average alone
             save_model(output_dir, *args, **kwargs)
+        else:
+            self._on_the_average(save)
 
     def _save(self, folder: Path) -> None:
         state = self.ema.state_dict()
         should_save = self._trainer.args.should_save
         # Every rank takes part in joining shards, and only one tensor is whole on a device at once.
-        joined = ((name, sharded_like(value, None)) for name, value in state["shadow"].items())
-        state["shadow"] = {name: value.cpu() for name, value in joined if should_save}
+        for key in sorted(state.keys() & {"shadow", "trained"}):
+            joined = ((name, full_tensor(value)) for name, value in state[key].items())
+            state[key] = {name: value.cpu() for name, value in joined if should_save}
         if should_save:
             folder.mkdir(parents=True, exist_ok=True)
             save_atomically(state, folder / FILE_NAME)
@@ -153,8 +167,7 @@ class EMACallback(TrainerCallback):
     def _load(self, folder: str | Path) -> None:
         path = Path(folder, FILE_NAME)
         if not path.exists():
-            message = f"{folder} has no {FILE_NAME}, so the average starts again from its weights"
-            warn(message)
+            warn(f"{folder} has no {FILE_NAME}, so the average starts from its weights")
             self._start()
             return
         self.ema.load_state_dict(safe_torch_load(path))

@@ -9,12 +9,12 @@ class Unreadable(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
     is_cpu = False
 
-    def item(self):
+    def item(self) -> float:
         raise AssertionError("the host waited for the device")
 
     __bool__ = __float__ = item
 
 
-def on_device(value, device, dtype=torch.float32):
+def on_device(value: float, device: str, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     tensor = torch.tensor(value, dtype=dtype, device=device)
     return tensor.as_subclass(Unreadable) if tensor.is_cpu else tensor
