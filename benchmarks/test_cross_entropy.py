@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from typing import Any
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor
 
 from benchmarks.harness import Contender, Job, compare
+from benchmarks.losses import SMOOTHING, checked_step, in_float32, sized, torch_loss
 from pyutils import LabelSmoothingCrossEntropy, cross_entropy, token_stats
+from pyutils.ops import native
 
-SMOOTHING = 0.1
 TORCH_HAS_HUGE_PAGES = os.environ.get("THP_MEM_ALLOC_ENABLE") == "1"
 LARGE = (3.5, None, None) if TORCH_HAS_HUGE_PAGES else (8, 2.3, 0.7)
 # (rows, classes): the float32 targets over eager, compiled and the floor.
@@ -31,37 +33,6 @@ def plain_loss(logits: Tensor, target: Tensor) -> Tensor:
     log_probs = logits.log_softmax(-1)
     nll = -log_probs.gather(-1, target.unsqueeze(-1)).squeeze(-1)
     return ((1 - SMOOTHING) * nll - SMOOTHING * log_probs.mean(-1)).mean()
-
-
-def torch_loss(logits: Tensor, target: Tensor) -> Tensor:
-    return F.cross_entropy(logits, target, label_smoothing=SMOOTHING)
-
-
-def checked_step(
-    loss_of: Callable[..., Tensor], leaves: list[Tensor], target: Tensor, expected: list[Tensor]
-) -> Job:
-    """A forward and backward pass, whose loss and gradients are first held against ``expected``."""
-
-    def step() -> list[Tensor]:
-        loss = loss_of(*leaves, target)
-        loss.backward()
-        results = [loss, *(leaf.grad for leaf in leaves)]
-        for leaf in leaves:
-            leaf.grad = None
-        return results
-
-    tolerance = max(1e-4, 4 * torch.finfo(leaves[0].dtype).eps)
-    for result, exact in zip(step(), expected, strict=True):
-        assert (result.detach().float() - exact).norm() <= tolerance * exact.norm()
-    return step
-
-
-def in_float32(
-    loss_of: Callable[..., Tensor], leaves: list[Tensor], target: Tensor
-) -> list[Tensor]:
-    wide = [leaf.detach().float().requires_grad_() for leaf in leaves]
-    loss = loss_of(*wide, target)
-    return [loss.detach(), *torch.autograd.grad(loss, wide)]
 
 
 def run_loss(benchmark: BenchmarkFixture, rows: int, classes: int, dtype: torch.dtype) -> None:
@@ -88,7 +59,7 @@ def run_loss(benchmark: BenchmarkFixture, rows: int, classes: int, dtype: torch.
         Contender("pyutils", "LabelSmoothingCrossEntropy", ours),
         Contender("floor", "sum and copy_", lambda: (data.sum(), out.copy_(data)), over_floor),
     ]
-    workload = f"{rows} x {classes}" + ("" if is_float32 else " in bf16")
+    workload = sized(logits.shape, dtype)
     workload += ", torch on huge pages" if TORCH_HAS_HUGE_PAGES else ""
     rounds = 15 if logits.numel() > 10**7 else 45
     compare(benchmark, "Loss", workload, contenders, rounds=rounds, memory_on="cpu")
@@ -202,3 +173,53 @@ def test_token_stats(benchmark: BenchmarkFixture) -> None:
     ]
     workload = f"{rows} x {classes}, log-probabilities, entropy and argmax"
     compare(benchmark, "Loss", workload, contenders, rounds=9, memory_on="cpu")
+
+
+def with_setting(name: str, value: object, function: Callable[..., Any]) -> Callable[..., Any]:
+    """``function``, called while an attribute of ``native`` has another value."""
+
+    def run(*arguments: object) -> object:
+        usual = getattr(native, name)
+        setattr(native, name, value)
+        try:
+            return function(*arguments)
+        finally:
+            setattr(native, name, usual)
+
+    return run
+
+
+def test_direct_binding(benchmark: BenchmarkFixture) -> None:
+    """What a small call gains by going round the dispatcher."""
+    logits, target = torch.randn(128, 10, requires_grad=True), torch.randint(10, (128,))
+    expected = in_float32(torch_loss, [logits], target)
+    step = checked_step(LabelSmoothingCrossEntropy(SMOOTHING), [logits], target, expected)
+    direct, through_op = (
+        with_setting("shortcuts", native.shortcuts._replace(direct_calls=is_on), step)
+        for is_on in (True, False)
+    )
+    contenders = [
+        Contender("peer", "through the op", through_op, 1.2),
+        Contender("pyutils", "direct binding", direct),
+    ]
+    compare(benchmark, "Loss", "128 x 10, the direct binding", contenders, rounds=25)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [("indices", torch.float32), ("indices", torch.bfloat16), ("probabilities", torch.float32)],
+    ids=str,
+)
+def test_fallback(benchmark: BenchmarkFixture, kind: str, dtype: torch.dtype) -> None:
+    logits = torch.randn(512, 32000, dtype=dtype, requires_grad=True)
+    scores = torch.randn_like(logits)
+    target = scores.argmax(1) if kind == "indices" else scores.softmax(1)
+    expected = in_float32(torch_loss, [logits], target)
+    criterion = LabelSmoothingCrossEntropy(SMOOTHING)
+    eager, ours = (
+        checked_step(loss_of, [logits], target, expected)
+        for loss_of in (torch_loss, with_setting("backend", "python", criterion))
+    )
+    contenders = [Contender("peer", "eager", eager, 0.9), Contender("pyutils", "fallback", ours)]
+    workload = f"{sized(logits.shape, dtype)}, {kind}, with no kernels"
+    compare(benchmark, "Loss", workload, contenders, rounds=7, memory_on="cpu")

@@ -10,91 +10,54 @@ from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor
 
 from benchmarks.harness import Contender, Job, compare
-from benchmarks.test_cross_entropy import checked_step, in_float32
-from pyutils import linear_cross_entropy, linear_token_stats
+from benchmarks.losses import checked_step, in_float32, matmuls, random_head, sized
+from pyutils import linear_cross_entropy, linear_distillation_loss, linear_token_stats
+from support.distillation import textbook_losses
 
 Shape = tuple[int, int, int]  # tokens, width, classes
+Loss = Callable[..., Tensor]
 
 
-def eager_loss(hidden: Tensor, weight: Tensor, target: Tensor, **options: float) -> Tensor:
-    return F.cross_entropy(F.linear(hidden, weight), target, **options)
-
-
-def checked_steps(
-    shape: Shape, dtype: torch.dtype, device: str, reference: Callable[..., Tensor]
-) -> Callable[[Callable[..., Tensor]], Job]:
-    """Makes one random problem, and returns what turns a loss into a checked step on it."""
-    tokens, width, classes = shape
-    hidden = torch.randn(tokens, width, dtype=dtype, device=device)
-    weight = torch.randn(classes, width, dtype=dtype, device=device) / width**0.5
-    leaves = [hidden.requires_grad_(), weight.requires_grad_()]
-    target = torch.randint(classes, (tokens,), device=device)
+def problem(shape: Shape, dtype: torch.dtype, reference: Loss) -> tuple[Callable[[Loss], Job], Job]:
+    """What turns a loss into a checked step on one random problem, and that problem's matmuls."""
+    leaves = [tensor.requires_grad_() for tensor in random_head(shape, dtype, "cpu")]
+    target = torch.randint(shape[2], shape[:1])
     expected = in_float32(reference, leaves, target)
-    return lambda loss_of: checked_step(loss_of, leaves, target, expected)
+    return partial(checked_step, leaves=leaves, target=target, expected=expected), matmuls(*leaves)
 
 
-def three_matmuls(shape: Shape, dtype: torch.dtype, device: str) -> Job:
-    tokens, width, classes = shape
-    hidden, weight = (torch.randn(n, width, dtype=dtype, device=device) for n in (tokens, classes))
-    logits = hidden.new_zeros(tokens, classes)
-    grad_hidden, grad_weight = torch.zeros_like(hidden), torch.zeros_like(weight)
-
-    def run() -> None:
-        torch.mm(hidden, weight.T, out=logits)
-        torch.mm(logits, weight, out=grad_hidden)
-        torch.mm(logits.T, hidden, out=grad_weight)
-
-    return run
-
-
-def loss_contenders(
+@pytest.mark.parametrize(
+    ("shape", "dtype", "smoothing", "over_eager", "over_floor"),
+    [
+        ((4096, 256, 32000), torch.float32, 0.1, 1.5, 1 / 1.15),
+        ((1024, 576, 49152), torch.float32, 0.0, None, 1 / 1.1),
+        ((256, 512, 16032), torch.bfloat16, 0.0, None, None),
+    ],
+    ids=["smoothed", "wide", "bfloat16"],
+)
+def test_loss(
+    benchmark: BenchmarkFixture,
     shape: Shape,
     dtype: torch.dtype,
-    device: str,
-    *,
-    smoothing: float = 0.0,
-    over_eager: float | None = None,
-    over_floor: float | None = None,
-) -> list[Contender]:
-    eager = partial(eager_loss, label_smoothing=smoothing)
-    step = checked_steps(shape, dtype, device, eager)
+    smoothing: float,
+    over_eager: float | None,
+    over_floor: float | None,
+) -> None:
+    def eager(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        return F.cross_entropy(F.linear(hidden, weight), target, label_smoothing=smoothing)
+
+    step, floor = problem(shape, dtype, eager)
     ours = partial(linear_cross_entropy, label_smoothing=smoothing)
     contenders = [
         Contender("peer", "eager", step(eager), over_eager),
         Contender("pyutils", "linear_cross_entropy", step(ours)),
-        Contender("floor", "three matmuls", three_matmuls(shape, dtype, device), over_floor),
+        Contender("floor", "three matmuls", floor, over_floor),
     ]
     # Given smoothing, or no options, torch's function is the eager code above.
     if hasattr(torch.nn, "LinearCrossEntropyOptions") and not smoothing:
         chunked = partial(F.linear_cross_entropy, options=torch.nn.LinearCrossEntropyOptions())
         contenders.append(Contender("peer", "chunked F.linear_cross_entropy", step(chunked)))
-    return contenders
-
-
-def describe(shape: Shape, dtype: torch.dtype = torch.float32) -> str:
-    return " x ".join(map(str, shape)) + ("" if dtype == torch.float32 else " in bf16")
-
-
-@pytest.mark.parametrize(
-    ("shape", "dtype", "options"),
-    [
-        (
-            (4096, 256, 32000),
-            torch.float32,
-            {"smoothing": 0.1, "over_eager": 1.5, "over_floor": 1 / 1.15},
-        ),
-        ((1024, 576, 49152), torch.float32, {"over_floor": 1 / 1.1}),
-        ((256, 512, 16032), torch.bfloat16, {}),
-    ],
-    ids=["smoothed", "wide", "bfloat16"],
-)
-def test_loss(
-    benchmark: BenchmarkFixture, shape: Shape, dtype: torch.dtype, options: dict[str, float]
-) -> None:
-    contenders = loss_contenders(shape, dtype, "cpu", **options)
-    compare(
-        benchmark, "Linear + loss", describe(shape, dtype), contenders, rounds=5, memory_on="cpu"
-    )
+    compare(benchmark, "Linear + loss", sized(shape, dtype), contenders, rounds=5, memory_on="cpu")
 
 
 def test_token_stats(benchmark: BenchmarkFixture) -> None:
@@ -110,12 +73,42 @@ def test_token_stats(benchmark: BenchmarkFixture) -> None:
         return (stats.log_prob + 0.01 * stats.entropy).mean()
 
     shape = (2048, 256, 32000)
-    step = checked_steps(shape, torch.float32, "cpu", eager)
+    step, floor = problem(shape, torch.float32, eager)
     contenders = [
         Contender("peer", "eager", step(eager)),
         Contender("pyutils", "linear_token_stats", step(ours)),
-        Contender("floor", "three matmuls", three_matmuls(shape, torch.float32, "cpu")),
+        Contender("floor", "three matmuls", floor),
     ]
-    compare(
-        benchmark, "Linear + token stats", describe(shape), contenders, rounds=5, memory_on="cpu"
-    )
+    compare(benchmark, "Linear + token stats", sized(shape), contenders, rounds=5, memory_on="cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "beta"), [("KL", 0.0), ("JSD", 0.5), ("reverse KL", 1.0)], ids=["kl", "jsd", "reverse"]
+)
+def test_distillation(benchmark: BenchmarkFixture, name: str, beta: float) -> None:
+    tiled = pytest.importorskip("trl.kernels.chunked_divergence").ChunkedDivergenceFunction
+    shape = (1024, 576, 49152)
+    student = [tensor.requires_grad_() for tensor in random_head(shape, torch.float32, "cpu")]
+    teacher = random_head(shape, torch.float32, "cpu")
+
+    def eager(hidden: Tensor, weight: Tensor, teacher: list[Tensor]) -> Tensor:
+        return textbook_losses(F.linear(hidden, weight), F.linear(*teacher), beta).mean()
+
+    def trl(hidden: Tensor, weight: Tensor, teacher: list[Tensor]) -> Tensor:
+        return tiled.apply(hidden, weight, None, *teacher, None, beta)[0].mean()
+
+    def ours(hidden: Tensor, weight: Tensor, teacher: list[Tensor]) -> Tensor:
+        return linear_distillation_loss(hidden, weight, *teacher, beta=beta)
+
+    expected = in_float32(eager, student, teacher)
+    step = partial(checked_step, leaves=student, target=teacher, expected=expected)
+    torch.compiler.reset()
+    contenders = [
+        Contender("peer", "eager", step(eager)),
+        Contender("peer", "compiled", step(torch.compile(eager, dynamic=False))),
+        Contender("peer", "TRL", step(trl)),
+        Contender("pyutils", "linear_distillation_loss", step(ours)),
+        Contender("floor", "four matmuls", matmuls(*student, *teacher), 1 / 1.25),
+    ]
+    workload = f"{sized(shape)}, {name}"
+    compare(benchmark, "Linear + distillation", workload, contenders, rounds=3, memory_on="cpu")

@@ -5,7 +5,6 @@ import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor
 
-from benchmarks import test_cross_entropy as loss
 from benchmarks.gpu.timing import (
     DEVICE,
     REHEARSAL,
@@ -16,9 +15,8 @@ from benchmarks.gpu.timing import (
     measure,
 )
 from benchmarks.harness import Contender, wall_clock
-from pyutils import (
-    cross_entropy,
-)
+from benchmarks.losses import SMOOTHING, checked_step, in_float32, torch_loss
+from pyutils import cross_entropy
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
@@ -37,11 +35,11 @@ def contenders_for(
             logits = softcap * torch.tanh(logits / softcap)
         if target.is_floating_point():
             target = target.to(logits.dtype)
-        return loss.torch_loss(logits, target)
+        return torch_loss(logits, target)
 
-    expected = loss.in_float32(theirs, [logits.requires_grad_()], target)
-    step = partial(loss.checked_step, leaves=[logits], target=target, expected=expected)
-    ours = partial(cross_entropy, label_smoothing=loss.SMOOTHING, **options)
+    expected = in_float32(theirs, [logits.requires_grad_()], target)
+    step = partial(checked_step, leaves=[logits], target=target, expected=expected)
+    ours = partial(cross_entropy, label_smoothing=SMOOTHING, **options)
     return [
         Contender("peer", "eager", step(theirs), over_eager),
         Contender("peer", "compiled", step(compiled(theirs)), over_compiled),

@@ -5,7 +5,6 @@ import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor
 
-from benchmarks import test_cross_entropy as loss
 from benchmarks.gpu.timing import (
     DEVICE,
     REHEARSAL,
@@ -16,9 +15,8 @@ from benchmarks.gpu.timing import (
     measure,
 )
 from benchmarks.harness import Contender
-from pyutils import (
-    token_stats,
-)
+from benchmarks.losses import checked_step, in_float32
+from pyutils import token_stats
 
 
 def theirs(logits: Tensor, target: Tensor) -> Tensor:
@@ -38,8 +36,8 @@ def test_bandwidth(benchmark: BenchmarkFixture, classes: int, dtype: torch.dtype
     rows = 2 if REHEARSAL else 8192
     logits = torch.randn(rows, classes, dtype=dtype, device=DEVICE, requires_grad=True)
     target = torch.randint(classes, (rows,), device=DEVICE)
-    expected = loss.in_float32(theirs, [logits], target)
-    step = partial(loss.checked_step, leaves=[logits], target=target, expected=expected)
+    expected = in_float32(theirs, [logits], target)
+    step = partial(checked_step, leaves=[logits], target=target, expected=expected)
     contenders = [
         Contender("peer", "eager", step(theirs), 3),
         Contender("peer", "compiled", step(compiled(theirs)), 1),

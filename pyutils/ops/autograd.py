@@ -8,6 +8,23 @@ import torch
 from torch import Tensor
 
 from pyutils._core import torch_compat
+from pyutils.ops.native import library
+
+Function = Callable[..., Any]
+
+
+def register(
+    name: str, without_kernel: Function, fake: Function, setup_context: Function, backward: Function
+) -> None:
+    """Complete the op ``name``, whose backward op is ``<name>_backward_`` and returns nothing.
+
+    ``without_kernel`` serves an exported graph that runs where there is no kernel.
+    """
+    op = f"pyutils::{name}"
+    library.impl(name, without_kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, fake, lib=library)
+    torch.library.register_fake(f"{op}_backward_", lambda *arguments: None, lib=library)
+    torch.library.register_autograd(op, backward, setup_context=setup_context, lib=library)
 
 
 def is_learned(*tensors: Tensor | None) -> bool:
@@ -24,9 +41,10 @@ def has_subclass(*tensors: Tensor | None) -> bool:
     return any(x is not None and type(x) not in torch_compat.ORDINARY_TYPES for x in tensors)
 
 
-def savable(tensor: Tensor) -> Tensor:
+def savable(tensor: Any) -> Any:
     """Autograd cannot save what inference mode made, as a teacher's outputs often are."""
-    return tensor if torch.compiler.is_compiling() or not tensor.is_inference() else tensor.clone()
+    can_save = tensor is None or torch.compiler.is_compiling() or not tensor.is_inference()
+    return tensor if can_save else tensor.clone()
 
 
 def wants_differentiable_backward(*grads: Tensor | None) -> bool:

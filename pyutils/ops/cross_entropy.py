@@ -126,14 +126,8 @@ def _fake(*arguments: Any) -> _Results:
 
 
 def _without_kernel(*arguments: Any) -> tuple[Tensor, ...]:
-    """For an exported graph that runs where there is no kernel."""
     unused = (tensor.zero_() for tensor in _fake(*arguments)[1:])
     return fallback.loss(*_group(*arguments)).contiguous(), *unused
 
 
-native.library.impl("cross_entropy", _without_kernel, "CompositeExplicitAutograd")
-torch.library.register_fake(forward_op, _fake, lib=native.library)
-torch.library.register_fake(backward_op, lambda *arguments: None, lib=native.library)
-torch.library.register_autograd(
-    forward_op, _backward, setup_context=_setup_context, lib=native.library
-)
+autograd.register("cross_entropy", _without_kernel, _fake, _setup_context, _backward)

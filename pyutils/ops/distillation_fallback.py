@@ -1,14 +1,14 @@
 """Distillation in torch's own operations. csrc/common/distillation.h has the maths."""
 
 import math
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pyutils.ops import autograd
 from pyutils.ops.logits import accumulator, apply_softcap
-
-SAVED_FIELDS = 6  # for each row; the first is 0 only if the row is skipped
 
 
 class DistillationOptions(NamedTuple):
@@ -17,6 +17,21 @@ class DistillationOptions(NamedTuple):
     teacher_temperature: float
     softcap: float  # 0 for none
     teacher_softcap: float
+
+
+def losses(
+    logits: Tensor, teacher: Tensor, weight: Tensor | None, options: DistillationOptions
+) -> Tensor:
+    if autograd.is_ordinary(logits, teacher, weight):
+        return _FromDifferences.apply(logits, teacher, weight, options)
+    return _textbook(logits, teacher, weight, options)
+
+
+def differentiate(
+    logits: Tensor, teacher: Tensor, weight: Tensor | None, options: Any, grad_losses: Tensor
+) -> Tensor:
+    function = partial(_textbook, teacher=teacher, weight=weight, options=options)
+    return autograd.differentiate(function, [logits], grad_losses)[0]
 
 
 def _log_probs(capped: Tensor, temperature: float) -> Tensor:
@@ -28,7 +43,7 @@ def _times(probs: Tensor, log_ratio: Tensor) -> Tensor:
     return probs * log_ratio.masked_fill(probs == 0, 0)
 
 
-def differentiable(
+def _textbook(
     logits: Tensor, teacher: Tensor, weight: Tensor | None, options: DistillationOptions
 ) -> Tensor:
     """The losses by the textbook formula, which autograd can differentiate to any order."""
@@ -72,11 +87,15 @@ def _evaluate(logits: Tensor, teacher: Tensor, options: DistillationOptions) -> 
         losses = (_times(p, ratio) - difference).sum(-1)
         grad = _times(p, ratio - losses.unsqueeze(-1))
     else:
-        to_p = (ratio.neg().expm1_() * beta).log1p_().neg_()  # log(p / M), which overflows if p ≪ t
-        to_t = (ratio.expm1() * (1 - beta)).log1p_().neg_()
-        far_p, far_t = (x.div(torch.lerp(p, t, beta)).log_() for x in (p, t))
-        is_near = ratio.abs() < 1
-        to_p, to_t = torch.where(is_near, to_p, far_p), torch.where(is_near, to_t, far_t)
+        # log(M / max(p, t)), from the share that the smaller of the two has in M.
+        share = max(beta, torch.finfo(ratio.dtype).tiny)
+        shares = ratio.new_tensor(share), ratio.new_tensor(1 - beta)
+        smaller, larger = (torch.where(ratio > 0, *pair) for pair in (shares, shares[::-1]))
+        below = ratio.abs().neg_()
+        excess = below.expm1().mul_(smaller)
+        far = below.exp_().mul_(smaller).add_(larger).log_()
+        log_m = torch.where(excess > -0.5, excess.log1p(), far)
+        to_p, to_t = (x.clamp(max=0).sub_(log_m) for x in (ratio, -ratio))
         student_kl = _times(p, to_p).sub_(difference, alpha=beta).sum(-1)
         teacher_kl = _times(t, to_t).add_(difference, alpha=1 - beta).sum(-1)
         losses = torch.lerp(student_kl, teacher_kl, beta)
@@ -86,32 +105,30 @@ def _evaluate(logits: Tensor, teacher: Tensor, options: DistillationOptions) -> 
     return [losses.clamp(min=0), grad.div_(temperature)]
 
 
-def _in_chunks(*tensors: Tensor) -> "zip[tuple[Tensor, ...]]":
-    """Some rows of each at a time, to bound the temporaries. The first is (..., classes)."""
-    logits = tensors[0]
-    count = 1 + logits.numel() // (2**19 if logits.is_cpu else 2**25)
-    dim = 1 if logits.dim() == 3 and logits.shape[1] > logits.shape[0] else 0
-    return zip(*(tensor.chunk(count, dim) for tensor in tensors), strict=True)
+class _FromDifferences(torch.autograd.Function):
+    """Autograd would subtract two softmaxes, and lose the gradient of nearly equal logits."""
 
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, teacher: Tensor, weight: Any, options: Any) -> Tensor:
+        grad = logits.new_empty(logits.shape, dtype=accumulator(logits.dtype))
+        losses = grad.new_empty(logits.shape[:-1])
+        # Some rows at a time, to bound the temporaries.
+        count = 1 + logits.numel() // (2**19 if logits.is_cpu else 2**25)
+        flat = (x.reshape(losses.numel(), x.shape[-1]) for x in (logits, teacher, grad))
+        parts = (x.chunk(count) for x in (*flat, losses.view(-1)))
+        for student_part, teacher_part, grad_part, loss_part in zip(*parts, strict=True):
+            loss_part[:], grad_part[:] = _evaluate(student_part, teacher_part, options)
+        ctx.save_for_backward(*map(autograd.savable, (logits, teacher, weight)), grad)
+        ctx.options = options
+        return losses if weight is None else losses.masked_fill_(weight == 0, 0)
 
-def forward(
-    logits: Tensor, teacher: Tensor, weight: Tensor | None, *options: float
-) -> tuple[Tensor, Tensor]:
-    losses = logits.new_empty(logits.shape[:-1], dtype=accumulator(logits.dtype))
-    for student_rows, teacher_rows, out in _in_chunks(logits, teacher, losses):
-        out.copy_(_evaluate(student_rows, teacher_rows, DistillationOptions(*options))[0])
-    saved = losses.new_ones(*losses.shape, SAVED_FIELDS)
-    if weight is not None:
-        losses.masked_fill_(weight == 0, 0)
-        saved.masked_fill_((weight == 0).unsqueeze(-1), 0)
-    return losses, saved
-
-
-def backward_(
-    grad: Tensor, logits: Tensor | None, teacher: Tensor, scale: Tensor, saved: Tensor, *rest: float
-) -> None:
-    scale = scale.masked_fill(saved[..., 0] == 0, 0).unsqueeze(-1)
-    tensors = (grad, grad if logits is None else logits, teacher, scale)
-    for out, student_rows, teacher_rows, by in _in_chunks(*tensors):
-        _, unscaled = _evaluate(student_rows, teacher_rows, DistillationOptions(*rest))
-        out.copy_(unscaled.mul_(by).masked_fill_(by == 0, 0))
+    @staticmethod
+    def backward(ctx: Any, grad_losses: Tensor) -> tuple[Tensor | None, ...]:
+        logits, teacher, weight, unscaled = ctx.saved_tensors
+        if autograd.wants_differentiable_backward(grad_losses):
+            grad = differentiate(logits, teacher, weight, ctx.options, grad_losses)
+        else:
+            scale = grad_losses if weight is None else grad_losses.masked_fill(weight == 0, 0)
+            grad = torch.mul(unscaled, scale.unsqueeze(-1), out=torch.empty_like(logits))
+            grad.masked_fill_(scale.unsqueeze(-1) == 0, 0)  # a skipped row may hold NaN
+        return autograd.for_first_input(ctx, grad)

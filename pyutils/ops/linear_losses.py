@@ -6,20 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyutils.ops import cross_entropy, cross_entropy_fallback, token_stats, token_stats_fallback
-from pyutils.ops.cross_entropy_fallback import Options
-from pyutils.ops.distillation import distill_chunk_, distillation
-from pyutils.ops.distillation_fallback import DistillationOptions
-from pyutils.ops.linear import Grads, LinearLoss
+from pyutils.ops import (
+    cross_entropy,
+    cross_entropy_fallback,
+    distillation,
+    distillation_fallback,
+    token_stats,
+    token_stats_fallback,
+)
+from pyutils.ops.linear import LinearLoss
 from pyutils.ops.logits import Weights
 from pyutils.ops.native import FALLBACK
 from pyutils.ops.token_stats_fallback import StatsOptions
 
 
 def _cross_entropy(
-    path: str, grads: Grads, logits: Tensor, target: Tensor, weight: Tensor | None, *rest: Any
+    path: str, grads: Any, logits: Tensor, target: Tensor, weight: Tensor | None, *rest: Any
 ) -> Sequence[Tensor]:
-    weights, options = Weights(weight, None, None), Options(*rest)
+    weights, options = Weights(weight, None, None), cross_entropy_fallback.Options(*rest)
     if path == FALLBACK:
         return [cross_entropy_fallback.loss(logits, target, weights, options)]
     losses, *saved = cross_entropy.forward_op(logits, target, *weights, *options)
@@ -30,7 +34,7 @@ def _cross_entropy(
 
 
 def _token_stats(
-    path: str, grads: Grads, logits: Tensor, target: Tensor, *options: Any
+    path: str, grads: Any, logits: Tensor, target: Tensor, *options: Any
 ) -> Sequence[Tensor]:
     if path == FALLBACK:
         return token_stats_fallback.token_stats(logits, target, StatsOptions(*options))
@@ -41,12 +45,16 @@ def _token_stats(
 
 
 def _distillation(
-    path: str, grads: Grads, logits: Tensor, teacher: Tensor, counted: Tensor, *rest: float
+    path: str, grads: Any, logits: Tensor, teacher: Tensor, counted: Tensor, *options: float
 ) -> Sequence[Tensor]:
-    options = DistillationOptions(*rest)
     if path == FALLBACK:
-        return [distillation(logits, teacher, counted, options)]
-    return [distill_chunk_(logits, teacher, counted, grads[0] if grads else None, options)]
+        named = distillation_fallback.DistillationOptions(*options)
+        return [distillation_fallback.losses(logits, teacher, counted, named)]
+    losses, saved = distillation.forward_op(logits, teacher, counted, *options)
+    if grads:
+        upstream = grads[0].expand_as(losses)
+        distillation.backward_op(logits, None, teacher, upstream, saved, *options)
+    return [losses]
 
 
 linear_cross_entropy = LinearLoss(
@@ -58,6 +66,4 @@ linear_cross_entropy = LinearLoss(
 linear_token_stats = LinearLoss(
     "token_stats", _token_stats, token_stats.OPTIONS_SCHEMA, entropy=None, prediction=torch.int64
 )
-linear_distillation = LinearLoss(
-    "distillation", _distillation, ", ".join(f"float {x}" for x in DistillationOptions._fields)
-)
+linear_distillation = LinearLoss("distillation", _distillation, distillation.OPTIONS_SCHEMA)

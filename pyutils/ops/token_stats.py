@@ -78,14 +78,8 @@ def _fake(logits: Tensor, target: Tensor, *options: Any) -> tuple[Tensor, ...]:
 
 
 def _without_kernel(logits: Tensor, target: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    """For an exported graph that runs where there is no kernel."""
     stats = fallback.token_stats(logits, target, StatsOptions(*options))
     return *(result.contiguous() for result in stats), _fake(logits, target)[-1].zero_()
 
 
-native.library.impl("token_stats", _without_kernel, "CompositeExplicitAutograd")
-torch.library.register_fake(forward_op, _fake, lib=native.library)
-torch.library.register_fake(backward_op, lambda *arguments: None, lib=native.library)
-torch.library.register_autograd(
-    forward_op, _backward, setup_context=_setup_context, lib=native.library
-)
+autograd.register("token_stats", _without_kernel, _fake, _setup_context, _backward)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pyutils.ops.distillation_fallback import SAVED_FIELDS
+from pyutils.ops.distillation import SAVED_FIELDS
 from support.distillation import textbook_losses
 from tests.cuda.logits import assert_gradient, describe, output
 
