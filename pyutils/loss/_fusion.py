@@ -1,6 +1,7 @@
 """Running a model with its head deferred, and its cross-entropy replaced."""
 
 import collections
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from pyutils.loss._linear import linear_cross_entropy
 from pyutils.loss._projection import Projection
 from pyutils.loss._wrapping import unwrap_forward, wrap_forward
 
+FEWEST_LOGITS = 2**20
 _NO_LOSS = (
     "it computes no cross-entropy of its head's output. The loss must be computed inside its "
     "forward, so give it the labels, which Trainer's label_smoothing_factor and compute_loss_func "
@@ -125,16 +127,16 @@ class Fusion:
         logits = logits.times(logits.cap or 1.0)
         hidden = logits.hidden.movedim(logits.class_dim, -1)
         layer = hidden, logits.weight, logits.bias
-        shared = {"softcap": softcap, "ignore_index": ignore_index}
-        shared["drop_ignored"] = _may_wait_for_device(hidden)
-        dtype = torch.float32 if widens else logits.dtype
+        options |= {"softcap": softcap, "dtype": torch.float32 if widens else logits.dtype}
         with call.autocast():
-            loss = linear_cross_entropy(
-                *layer[:2], target, linear_bias=layer[2], dtype=dtype, **{**options, **shared}
-            )
+            if _is_small(logits):
+                loss = cross_entropy(F.linear(*layer), target, class_dim=-1, **options)
+            else:
+                options |= {"linear_bias": logits.bias, "drop_ignored": _may_wait_for(hidden)}
+                loss = linear_cross_entropy(hidden, logits.weight, target, **options)
         self.last_step = (
             [None if tensor is None else tensor.detach() for tensor in (*layer, target)],
-            shared,
+            {"softcap": softcap, "ignore_index": ignore_index},
             call.autocast_dtype,
             logits.unflattened or target.shape,
             witness(logits.weight, target),
@@ -199,7 +201,15 @@ def _is_index_loss(logits: Projection, target: Tensor) -> bool:
     return is_second and target.dtype == torch.int64 and list(target.shape) == shape
 
 
-def _may_wait_for_device(hidden: Tensor) -> bool:
+def _is_small(logits: Projection) -> bool:
+    """Whether the logits cost less than the chunked loss's copies and its time in Python."""
+    classes, width = logits.weight.shape
+    # A compiled graph would be guarded on the number of tokens.
+    is_few = not torch.compiler.is_compiling() and math.prod(logits.shape) < FEWEST_LOGITS
+    return classes <= width or is_few
+
+
+def _may_wait_for(hidden: Tensor) -> bool:
     """Leaving out the rows with no label makes the host wait, which a CUDA graph cannot do."""
     if not hidden.is_cuda:
         return hidden.is_cpu

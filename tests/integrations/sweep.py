@@ -17,6 +17,7 @@ import transformers
 from transformers.models.auto import modeling_auto as auto
 
 from pyutils import fuse_loss
+from pyutils.loss import _fusion
 from tests.integrations.tiny import assert_same_step, batch, step, tiny_model
 
 FUSED, FELL_BACK, REFUSED, NOT_RUN, WRONG = "fused", "fell back", "refused", "not run", "WRONG"
@@ -118,6 +119,7 @@ def main():
         parser.error(f"transformers has no such model of type {', '.join(sorted(unknown))}")
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
+    _fusion.FEWEST_LOGITS = 0  # so that tiny models take the path of real ones
 
     counts = collections.defaultdict(collections.Counter)
     for kind, model_type in cases:

@@ -12,14 +12,26 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import pyutils
 from pyutils import fuse_loss
-from pyutils.loss import Fusion
+from pyutils.loss import Fusion, _fusion
 
 pytestmark = pytest.mark.filterwarnings("error:fuse_loss")
 
 CLASSES = 9
+
+
+@pytest.fixture(autouse=True)
+def _chunk_small_heads(request, monkeypatch):
+    if getattr(request, "param", True):
+        monkeypatch.setattr(_fusion, "FEWEST_LOGITS", 0)
+
+
+at_both_sizes = pytest.mark.parametrize(
+    "_chunk_small_heads", [True, False], ids=["large", "small"], indirect=True
+)
 
 
 @pytest.fixture
@@ -132,6 +144,7 @@ COMPUTED = {
 
 
 @pytest.mark.parametrize("name", FOLLOWED | COMPUTED)
+@at_both_sizes
 def test_equals_the_stock_model(name):
     def rest(model, logits, target):
         return flat_loss((FOLLOWED | COMPUTED)[name](model, logits), target)
@@ -163,6 +176,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("name", LOSSES)
+@at_both_sizes
 def test_the_arguments_of_the_models_loss_are_honoured(name, device):
     logits, actual = step(fused(LOSSES[name])[0].to(device), batch(device=device))
     assert logits is None
@@ -175,6 +189,7 @@ def with_options(model, logits, target):
 
 
 @pytest.mark.parametrize("training", [True, False])
+@at_both_sizes
 def test_options_apply_in_either_mode_and_evaluation_has_no_z_loss(training):
     stock, (model, _) = Model(with_options), fused(z_loss=0.5)
     fuse_loss(model.train(training), head=model.head, label_smoothing=0.1, z_loss=0.01)
@@ -287,9 +302,9 @@ def test_a_function_of_logits_that_were_changed_in_place_is_refused():
 
 
 def matmul_flops(run):
-    with torch.profiler.profile(with_flops=True) as profiler:
+    with FlopCounterMode(display=False) as counter:
         run()
-    return sum(event.flops for event in profiler.events() if event.name.endswith("mm"))
+    return counter.get_total_flops()
 
 
 @pytest.mark.usefixtures("may_warn")
@@ -309,6 +324,7 @@ def test_logits_are_computed_once_while_they_are_read_and_fused_again_afterwards
     assert step(model)[0] is None
 
 
+@at_both_sizes
 def test_rows_with_no_label_skip_the_head():
     stock, model = Model(classes=4096), Model(classes=4096)
     fuse_loss(model, head=model.head)
@@ -318,8 +334,20 @@ def test_rows_with_no_label_skip_the_head():
     assert 0 < flops[1] < flops[0] / 6
 
 
+@pytest.mark.parametrize("_chunk_small_heads", [False], indirect=True)
+@pytest.mark.parametrize(("classes", "length"), [(4096, 4), (5, 2**17)], ids=["few", "narrow"])
+def test_a_head_too_small_to_gain_is_not_chunked(classes, length, monkeypatch):
+    monkeypatch.delattr(_fusion, "linear_cross_entropy")
+    stock, model = Model(classes=classes), Model(classes=classes)
+    fuse_loss(model, head=model.head)
+    x, target = batch(length)
+    inputs = x, target.clamp(max=classes - 1)
+    assert_close(step(model, inputs), (None, step(stock, inputs)[1]))
+
+
 @pytest.mark.parametrize("name", ["softcap", "bias", "two tanh"])
 @pytest.mark.usefixtures("may_warn")
+@at_both_sizes
 def test_autocast(name, device):
     def rest(model, logits, target):
         logits = (FOLLOWED | COMPUTED)[name](model, logits)
@@ -373,6 +401,7 @@ def test_a_compiled_loss_inside_an_eager_model():
     assert_close(step(model)[1], step(Model())[1])
 
 
+@at_both_sizes
 def test_token_stats():
     def rest(model, logits, target):
         return flat_loss((logits[:, :-1] / 2).tanh() * 2, target[:, 1:])
