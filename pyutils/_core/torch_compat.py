@@ -130,6 +130,16 @@ def count_hooks(module: nn.Module) -> int:
     return sum([len(getattr(module, table)) for table in _HOOK_TABLES])
 
 
+def has_output_hooks(module: nn.Module) -> bool:
+    """Whether a hook other than FSDP2's is given what ``module`` returns."""
+    hooks = [*module._forward_hooks.values(), *nn.modules.module._global_forward_hooks.values()]
+    return any("torch.distributed.fsdp" not in getattr(hook, "__module__", "") for hook in hooks)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
 def autograd_state() -> tuple[bool, Any]:
     """Whether gradients are on, and any hooks through which tensors are saved for backward."""
     if torch.compiler.is_compiling() or not _KNOWS_SAVED_TENSORS:

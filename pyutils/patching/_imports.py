@@ -1,41 +1,42 @@
-"""Acts on a module once it has been imported, without importing it."""
+"""Patches a module once it has been imported, without importing it."""
 
 import copy
 import sys
-from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from pyutils.patching._replacement import Replacement
+
 
 class ImportWatcher:
-    """A finder that calls ``on_import`` for each of ``names``, now or when it is imported."""
+    """A finder that installs each replacement, now or when its module is imported."""
 
-    def __init__(self, names: Collection[str], on_import: Callable[[ModuleType], None]) -> None:
-        self._names, self._on_import = names, on_import
+    def __init__(self, replacements: list[Replacement], undo: ExitStack) -> None:
+        self._replacements, self._undo = replacements, undo
         sys.meta_path.insert(0, self)
-        for module in filter(None, map(sys.modules.get, names)):
-            on_import(module)
+        undo.callback(sys.meta_path.remove, self)
+        for name in sys.modules.keys() & {each.module for each in replacements}:
+            self._install(name)
 
-    def close(self) -> None:
-        self._names = ()
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
+    def _install(self, name: str) -> None:
+        for replacement in self._replacements:
+            if replacement.module == name and self in sys.meta_path and sys.modules.get(name):
+                replacement.install(sys.modules[name], self._undo)
 
     def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
-        if name not in self._names:
+        if all(each.module != name for each in self._replacements):
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, *where) for finder in later)), None)
-        if spec is None or spec.loader is None:
+        if spec is None or (loader := spec.loader) is None:
             return spec
-        loader = spec.loader
 
         def exec_module(module: ModuleType) -> None:
             spec.loader = module.__loader__ = loader
             loader.exec_module(module)
-            if name in self._names:
-                self._on_import(module)
+            self._install(name)
 
         spec.loader = copy.copy(loader)  # It may serve other modules too.
         spec.loader.exec_module = exec_module  # type: ignore[method-assign]

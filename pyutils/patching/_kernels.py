@@ -1,7 +1,7 @@
 """The kernels as the patches call them: with the libraries' rules, or not at all."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,8 +13,6 @@ from pyutils.loss import cross_entropy
 from pyutils.ops import native
 from pyutils.patching._replacement import Declined
 
-T = TypeVar("T")
-
 # Below these sizes the library is as quick. A GPU must first have more to do than its host.
 MIN_CPU_LOGITS, MIN_CUDA_LOGITS, MIN_STRIDED_CLASSES = 1 << 16, 1 << 23, 16
 MIN_TENSORS = 8
@@ -22,22 +20,23 @@ MIN_TENSORS = 8
 LARGE_HEAD = 10_000
 TOO_SMALL = "too small to gain"
 TRACED = "under torch.compile, tracing or torch.func"
+SUBCLASS = "tensor subclasses"
 STRIDED = "a memory layout on which torch is as quick"
 UNUSUAL = "arguments that the kernel does not take"
-
-_AVERAGE_DTYPES = (torch.float32, torch.float64)
+NARROW = "16-bit averages, which the library rounds in its own way"
+WIDE = (torch.float32, torch.float64)
 
 
 def require_kernel(op: str, device: torch.device, *tensors: object) -> None:
     if not torch_compat.is_eager():
         raise Declined(TRACED)
-    if any(t is not None and type(t) not in torch_compat.ORDINARY_TYPES for t in tensors):
-        raise Declined("tensor subclasses")
+    if not set(map(type, tensors)) <= {*torch_compat.ORDINARY_TYPES, type(None)}:
+        raise Declined(SUBCLASS)
     if native.choose_path(device, op=op) != native.DIRECT:
         raise Declined(f"no kernel for {device.type} here; `python -m pyutils` says why")
 
 
-def or_decline(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+def or_decline(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call a function that has no side effects. The library then raises in its own words."""
     try:
         return function(*args, **kwargs)
@@ -45,10 +44,11 @@ def or_decline(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         raise Declined(UNUSUAL) from None
 
 
-def require_size(logits: Tensor) -> None:
-    # To compare the size of a fake tensor would tie its graph to the answer.
-    is_real = type(logits) in torch_compat.ORDINARY_TYPES
-    if is_real and logits.numel() < (MIN_CPU_LOGITS if logits.is_cpu else MIN_CUDA_LOGITS):
+def require_size(logits: Any) -> None:
+    # To compare the size of a fake or traced tensor would tie its graph to the answer.
+    if type(logits) not in torch_compat.ORDINARY_TYPES or torch.jit.is_tracing():
+        raise Declined(SUBCLASS if torch_compat.is_eager() else TRACED)
+    if logits.numel() < (MIN_CPU_LOGITS if logits.is_cpu else MIN_CUDA_LOGITS):
         raise Declined(TOO_SMALL)
 
 
@@ -82,13 +82,11 @@ def loss(logits: Tensor, target: Tensor, weight: Tensor | None = None, **options
 
 
 def check_dtypes(averages: Iterable[Tensor]) -> None:
-    if any(average.dtype not in _AVERAGE_DTYPES for average in averages):
-        raise Declined("16-bit or integer averages, which the library rounds in its own way")
+    if any(average.dtype not in WIDE for average in averages):
+        raise Declined(NARROW)
 
 
-def check_pairs(
-    averages: Sequence[Tensor], tensors: Sequence[Tensor], may_move: bool = False
-) -> None:
+def check_pairs(averages: list[Tensor], tensors: list[Tensor], may_move: bool = False) -> None:
     """Decline what the kernel would do otherwise than a loop over these pairs."""
     if len(averages) < MIN_TENSORS:
         raise Declined(TOO_SMALL)
@@ -99,8 +97,7 @@ def check_pairs(
     both = (*averages, *tensors)
     if is_dtensor(averages[0]) and len(set(map(type, both))) == 1:
         both = torch_compat.dtensor_locals(both)
-    one_of_each_type = dict(zip(map(type, both), both, strict=True)).values()
-    require_kernel("ema", averages[0].device, *one_of_each_type)
+    require_kernel("ema", averages[0].device, *both)
     ours, theirs = both[: len(averages)], both[len(averages) :]
     if not may_move and list(map(Tensor.get_device, ours)) != list(map(Tensor.get_device, theirs)):
         raise Declined(UNUSUAL)
@@ -109,7 +106,7 @@ def check_pairs(
         raise Declined("tied weights, which the library updates twice")
 
 
-def average_(averages: Sequence[Tensor], tensors: Sequence[Tensor], decay: float) -> None:
+def average_(averages: list[Tensor], tensors: list[Tensor], decay: float) -> None:
     try:
         ema_update_(averages, tensors, decay)
     except (TypeError, ValueError):  # from its checks, which come before any update

@@ -7,7 +7,7 @@ import inspect
 import operator
 import sys
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -21,13 +21,6 @@ class Declined(Exception):
     """Leaves a call to the library, before anything has changed. The text goes in the report."""
 
 
-class Unaccelerated(NamedTuple):
-    """The result of a call that the library's code has already made, and why it had to."""
-
-    result: Any
-    reason: str
-
-
 class Replacement(NamedTuple):
     """``function`` takes the arguments of ``name`` in ``module``, and may raise `Declined`."""
 
@@ -38,8 +31,8 @@ class Replacement(NamedTuple):
     fingerprints: str
     # What else in the module `function` stands in for.
     covers: tuple[str, ...] = ()
-    # Whether `function` takes the library's function first, and may return `Unaccelerated`.
-    takes_original: bool = False
+    # If so, `function` takes the library's function first, and returns a result and an outcome.
+    calls_library: bool = False
 
     def install(self, module: ModuleType, undo: ExitStack) -> None:
         library = self.module.partition(".")[0]
@@ -50,25 +43,57 @@ class Replacement(NamedTuple):
             return
         path, _, name = self.name.rpartition(".")
         owner = getattr(module, path) if path else module
-        original, function = vars(owner)[name], self.function
-        if self.takes_original:
-            function = functools.partial(function, original)
-        wrapper = _wrap(original, function, label, undo)
-        setattr(owner, name, wrapper)
+        original, is_traced, installed = vars(owner)[name], torch.compiler.is_dynamo_compiling, True
+        attempt = functools.partial(self._attempt, label, original)
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return (
+                attempt(args, kwargs)
+                if installed and not is_traced()
+                else original(*args, **kwargs)
+            )
+
+        # TorchScript compiles the original's source, but looks up its names in our globals.
+        ours = FunctionType(wrapper.__code__, original.__globals__, closure=wrapper.__closure__)
+        setattr(owner, name, functools.update_wrapper(ours, original))
 
         @undo.callback
         def restore() -> None:
-            if vars(owner).get(name) is wrapper:  # Or someone has wrapped ours in turn.
+            nonlocal installed
+            installed = False
+            if vars(owner).get(name) is ours:  # Or someone has wrapped ours in turn.
                 setattr(owner, name, original)
+
+    def _attempt(self, label: str, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        args = [*map(_rereadable, args)]
+        kwargs = kwargs and {key: _rereadable(value) for key, value in kwargs.items()}
+        try:
+            if self.calls_library:
+                result, outcome = self.function(original, *args, **kwargs)
+            else:
+                result, outcome = self.function(*args, **kwargs), ACCELERATED
+        except Declined as reason:
+            counts[label, str(reason)] += 1
+        else:
+            counts[label, outcome] += 1
+            return result
+        return original(*args, **kwargs)
+
+
+def _rereadable(value: Any) -> Any:
+    """The library must still be able to read ``model.parameters()`` after us."""
+    return list(value) if hasattr(type(value), "__next__") else value
 
 
 def fingerprint(module: ModuleType, *names: str) -> str | None:
     """A digest of these functions' code, less comments, docstrings, annotations and layout."""
+
+    def is_not_torchs(wrapper: Any) -> bool:  # Look through `no_grad`, but not through a patch.
+        return not wrapper.__globals__["__name__"].startswith("torch.")
+
     try:
         functions = [operator.attrgetter(name)(module) for name in names]
-        # Through `torch.no_grad`, but not through someone else's patch.
-        functions = [inspect.unwrap(each, stop=lambda f: not _is_torchs(f)) for each in functions]
-        return _digest(*(function.__code__ for function in functions))
+        return _digest(*(inspect.unwrap(each, stop=is_not_torchs).__code__ for each in functions))
     except (AttributeError, OSError, SyntaxError, TypeError):
         return None
 
@@ -84,38 +109,3 @@ def _digest(*functions: CodeType) -> str:
             words.append(type(node).__name__)
             words += (v for _, v in ast.iter_fields(node) if isinstance(v, str | int | float))
     return hashlib.sha256(repr(words).encode()).hexdigest()[:8]
-
-
-def _is_torchs(function: Any) -> bool:
-    return function.__globals__["__name__"].startswith("torch.")
-
-
-def _wrap(original: Any, function: Callable[..., Any], label: str, undo: ExitStack) -> Any:
-    is_traced = torch.compiler.is_dynamo_compiling
-    installed = [True]
-    undo.callback(installed.clear)
-
-    def attempt(*args: Any, **kwargs: Any) -> Any:
-        # Such as `model.parameters()`, which the library must still be able to read after us.
-        args = tuple(map(_rereadable, args))
-        kwargs = {key: _rereadable(value) for key, value in kwargs.items()}
-        try:
-            result = function(*args, **kwargs)
-        except Declined as declined:
-            counts[label, str(declined)] += 1
-        else:
-            result, reason = result if type(result) is Unaccelerated else (result, ACCELERATED)
-            counts[label, reason] += 1
-            return result
-        return original(*args, **kwargs)
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return (original if is_traced() or not installed else attempt)(*args, **kwargs)
-
-    # TorchScript compiles the original's source, but looks up its names in our globals.
-    in_library = FunctionType(wrapper.__code__, original.__globals__, closure=wrapper.__closure__)
-    return functools.update_wrapper(in_library, original)
-
-
-def _rereadable(value: Any) -> Any:
-    return list(value) if isinstance(value, Iterator) else value

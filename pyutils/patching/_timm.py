@@ -1,36 +1,34 @@
-"""timm's two losses, and its two averages that loop over state dicts."""
+"""timm's two losses, and the two moving averages that loop over state dicts."""
 
 import operator
 import weakref
-from collections.abc import Callable, Iterable
-from types import NoneType
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pyutils.ema import Route
+from pyutils._core.torch_compat import own_buffers, own_children, own_parameters
 from pyutils.patching import _kernels
 from pyutils.patching._kernels import UNUSUAL
 from pyutils.patching._replacement import Declined, Replacement
 
 _NO_CLASS = -(2**63)  # timm ignores none, so that a target of -100 is an error
-
-_routes: weakref.WeakKeyDictionary[nn.Module, tuple[list[str], Route]] = weakref.WeakKeyDictionary()
+# For each model: the dicts in which its layers keep things, what those held, and its state dict.
+_states: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+# An average that was left to timm stays there, so that it pays for the checks only once.
 _reasons: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
-def _loss(x: Tensor, target: Tensor, is_soft: bool, smoothing: float = 0.0) -> Tensor:
-    if torch.jit.is_tracing() or not (isinstance(x, Tensor) and isinstance(target, Tensor)):
-        raise Declined(_kernels.TRACED)
+def _loss(x: Any, target: Any, is_soft: bool, smoothing: Any = 0.0) -> Tensor:
     _kernels.require_size(x)
-    if x.dim() != 2 or target.is_floating_point() != is_soft:
+    if not torch.is_tensor(target) or x.dim() != 2 or target.is_floating_point() != is_soft:
         raise Declined(UNUSUAL)
     return _kernels.loss(x, target, ignore_index=_NO_CLASS, label_smoothing=smoothing)
 
 
 def _label_smoothing(self: Any, x: Tensor, target: Tensor) -> Tensor:
-    if isinstance(self.smoothing, Tensor) or self.confidence != 1 - self.smoothing:
+    if type(self.smoothing) is not float or self.confidence != 1 - self.smoothing:
         raise Declined(UNUSUAL)
     return _loss(x, target, False, self.smoothing)
 
@@ -41,70 +39,57 @@ def _soft_target(self: Any, x: Tensor, target: Tensor) -> Tensor:
 
 def _state(model: nn.Module) -> dict[str, Tensor]:
     """``model.state_dict()``, which on a GPU takes longer than the whole update."""
-    if model in _routes:
-        names, route = _routes[model]
-        if (tensors := route.follow()) is not None:
-            return dict(zip(names, tensors, strict=True))
-    state = model.state_dict(keep_vars=True)
-    route = _kernels.or_decline(Route, model, list(state))
-    tensors = route.follow()
-    if tensors is None or not all(map(operator.is_, tensors, state.values())):
-        raise Declined("a state dict that holds more than the model's own tensors")
-    _routes[model] = list(state), route
+    tables, held, state = _states.get(model, ((), [], None))
+    now = list(chain.from_iterable(map(dict.values, tables)))
+    if state is None or len(now) != len(held) or not all(map(operator.is_, now, held)):
+        state = model.state_dict(keep_vars=True)
+        tables = [
+            own(m) for m in model.modules() for own in (own_parameters, own_buffers, own_children)
+        ]
+        held = _kernels.or_decline(list, chain.from_iterable(map(dict.values, tables)))
+        if not set(map(id, state.values())) <= set(map(id, held)):
+            raise Declined("a state dict that holds more than the model's own tensors")
+        _states[model] = tables, held, state
     return state
 
 
-def _update(averages: list[Tensor], tensors: list[Tensor], decay: float, may_move: bool) -> None:
-    if len(averages) != len(tensors) or NoneType in set(map(type, averages + tensors)):
-        raise Declined(UNUSUAL)
+def _blend(averages: list[Tensor], tensors: list[Tensor], decay: float, may_move: bool) -> None:
+    integers = [i for i, average in enumerate(averages) if average.dtype not in _kernels.WIDE]
+    old = [averages[i] for i in integers]
+    if any(map(Tensor.is_floating_point, old)):
+        raise Declined(_kernels.NARROW)
     _kernels.check_pairs(averages, tensors, may_move)
-    integers = [i for i, average in enumerate(averages) if not average.is_floating_point()]
-    _kernels.check_dtypes(average for average in averages if average.is_floating_point())
 
     def blend(average: Tensor, tensor: Tensor) -> Tensor:
         return (average * decay + (1.0 - decay) * tensor.to(average.device)).to(average.dtype)
 
     # timm averages integers too, and truncates. The kernel copies them, so it gets the results.
-    old, new = [averages[i] for i in integers], [tensors[i] for i in integers]
-    if len({(t.shape, t.dtype, t.get_device()) for t in old + new}) == 1:  # BatchNorm's counters
-        results: Iterable[Tensor] = blend(torch.stack(old), torch.stack(new)).unbind()
-    else:
-        results = map(blend, old, new)
+    new = [tensors[i] for i in integers]
+    are_alike = len(set(map(operator.attrgetter("shape", "dtype", "device"), old + new))) == 1
+    results = (
+        blend(torch.stack(old), torch.stack(new)).unbind() if are_alike else map(blend, old, new)
+    )
     for index, result in zip(integers, results, strict=True):
         tensors[index] = result
     _kernels.average_(averages, tensors, decay)
 
 
-def _asks_once(update: Callable[[Any, nn.Module], None]) -> Callable[[Any, nn.Module], None]:
-    """An average that was left to timm stays there, so that it pays for the checks only once."""
-
-    def remembering(self: Any, model: nn.Module) -> None:
-        if self in _reasons:
-            raise Declined(_reasons[self])
-        try:
-            update(self, model)
-        except Declined as reason:
-            if str(reason) != _kernels.TRACED:
-                _reasons[self] = str(reason)
-            raise
-
-    return remembering
-
-
-@_asks_once
-def _update_by_name(self: Any, model: nn.Module) -> None:
-    prefix = "module." if hasattr(model, "module") and not self.ema_has_module else ""
-    averages, state = _state(self.ema), _state(model)
-    tensors: list[Any] = [state.get(prefix + name) for name in averages]
-    _update(list(averages.values()), tensors, self.decay, bool(self.device))
-
-
-@_asks_once
-def _update_in_order(self: Any, model: nn.Module) -> None:
-    if getattr(self._update, "__qualname__", None) != "ModelEmaV2._update":
-        raise Declined("a subclass with its own _update")
-    averages, tensors = list(_state(self.module).values()), list(_state(model).values())
-    _update(averages, tensors, self.decay, self.device is not None)
+def _update(self: Any, model: nn.Module) -> None:
+    if self in _reasons:
+        raise Declined(_reasons[self])
+    try:
+        if hasattr(self, "ema_has_module"):  # ModelEma pairs tensors by name, and V2 by order.
+            prefix = "module." if hasattr(model, "module") and not self.ema_has_module else ""
+            averages, state = _state(self.ema), _state(model)
+            tensors = _kernels.or_decline(lambda: [state[prefix + name] for name in averages])
+        elif getattr(self._update, "__qualname__", None) == "ModelEmaV2._update":
+            averages, tensors = _state(self.module), list(_state(model).values())
+        else:
+            raise Declined("a subclass with its own _update")
+        _blend(list(averages.values()), tensors, self.decay, bool(self.device))
+    except Declined as reason:
+        _reasons[self] = str(reason)
+        raise
 
 
 _LOSSES, _AVERAGES = "timm.loss.cross_entropy", "timm.utils.model_ema"
@@ -112,8 +97,6 @@ _LOSSES, _AVERAGES = "timm.loss.cross_entropy", "timm.utils.model_ema"
 REPLACEMENTS = [
     Replacement(_LOSSES, "LabelSmoothingCrossEntropy.forward", _label_smoothing, "f3ce2ac5"),
     Replacement(_LOSSES, "SoftTargetCrossEntropy.forward", _soft_target, "bbcf64f3"),
-    Replacement(_AVERAGES, "ModelEma.update", _update_by_name, "9f3fb3f3"),
-    Replacement(
-        _AVERAGES, "ModelEmaV2.update", _update_in_order, "c85f467d", ("ModelEmaV2._update",)
-    ),
+    Replacement(_AVERAGES, "ModelEma.update", _update, "9f3fb3f3"),
+    Replacement(_AVERAGES, "ModelEmaV2.update", _update, "c85f467d", ("ModelEmaV2._update",)),
 ]

@@ -1,21 +1,29 @@
-"""transformers' collators."""
+"""transformers' collators, and the head of a model under its ``Trainer``."""
 
 import functools
 import sys
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from pyutils._core import torch_compat
+from pyutils._core.wrappers import unwrap
 from pyutils.collate import PackCollator, PadCollator
+from pyutils.loss import Fusion, find_fusion
+from pyutils.patching import _kernels
 from pyutils.patching._kernels import UNUSUAL, or_decline, require_kernel
 from pyutils.patching._replacement import Declined, Replacement
+from pyutils.patching._report import ACCELERATED
 
 _COLLATORS = "transformers.data.data_collator"
-_MASK = "attention_mask"
-_CPU = torch.device("cpu")
+_MASK, _SUM = "attention_mask", "smoothed_sum"
+# A fusion remembers whether its model reads the logits.
+_fusions: weakref.WeakKeyDictionary[Any, Fusion] = weakref.WeakKeyDictionary()
 
 
 def _select(features: Any, keys: Iterable[str]) -> list[dict[str, Any]]:
@@ -38,7 +46,7 @@ def _as_ids(padded: Tensor) -> Tensor:
 
 
 def _check_batch(features: Any, return_tensors: Any) -> None:
-    require_kernel("pad", _CPU)
+    require_kernel("pad", torch.device("cpu"))
     is_batch = isinstance(features, list | tuple) and features and isinstance(features[0], Mapping)
     if not is_batch or return_tensors != "pt":
         raise Declined(UNUSUAL)
@@ -116,16 +124,94 @@ def _flatten(self: Any, features: Any, return_tensors: Any = None, separator_id:
     return {key: packed[key] for key in keys}
 
 
-_PADS = ("PreTrainedTokenizerBase.pad", "PreTrainedTokenizerBase._pad")
-# From releases between 4.57 and 5.27.
+def _find_fusion(trainer: Any, model: Any, owner: Any) -> Fusion:
+    for name in ("compute_loss", "training_step"):
+        if getattr(getattr(trainer, name), "__module__", None) != "transformers.trainer":
+            raise Declined(f"a Trainer with its own {name}; add `pyutils.fuse_loss(model)`")
+    if trainer.compute_loss_func or getattr(trainer.args, "past_index", -1) >= 0:
+        raise Declined("compute_loss_func or past_index, which read the model's output")
+    if any(map(torch_compat.has_output_hooks, (model, owner))):
+        raise Declined("forward hooks that may read the logits, as under ZeRO-3")
+    if any(map(torch_compat.is_compiled, (model, trainer.model, owner))):
+        raise Declined("a compiled model; add `pyutils.fuse_loss(model)`")
+    if trainer.args.n_gpu > 1 or getattr(trainer.accelerator, "parallelism_config", None):
+        raise Declined("DataParallel or a parallelism_config; add `pyutils.fuse_loss(model)`")
+    if find_fusion(owner) is not None:
+        raise Declined("fuse_loss has fused it already")
+    head = or_decline(getattr(owner, "get_output_embeddings", lambda: None))
+    if getattr(head, "out_features", 0) < _kernels.LARGE_HEAD:
+        raise Declined("the model has no large language-model head")
+    require_kernel("cross_entropy", trainer.args.device)
+    # The outermost module is fused, so that a wrapper of the user's own can read the logits.
+    return _fusions.get(owner) or _fusions.setdefault(
+        owner, or_decline(Fusion, owner, head, quiet=True)
+    )
+
+
+def _smooth_inside(trainer: Any, owner: Any, labels: Tensor, fusion: Fusion) -> None:
+    """Trainer smooths after the model's call, so sum its loss before that call returns."""
+    library, smoother = sys.modules["transformers.trainer"], trainer.label_smoother
+    if type(smoother) is not library.LabelSmoother or labels.dtype != torch.int64:
+        raise Declined(UNUSUAL)
+    name = (owner.base_model.model if library._is_peft_model(owner) else owner)._get_name()
+    ignored = smoother.ignore_index
+    if name in library.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        labels = F.pad(labels[..., 1:], (0, 1), value=ignored)
+    is_counted = labels != ignored
+    target = labels.clamp(min=0).where(is_counted, ignored).flatten()
+    options = {"ignore_index": ignored, "label_smoothing": smoother.epsilon, "reduction": "sum"}
+
+    def add_up(output: Any) -> Any:
+        logits = output["logits"] if isinstance(output, dict) else output[0]
+        if logits.shape[:-1] != labels.shape:
+            return output
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32)).flatten(0, -2)
+        return {_SUM: F.cross_entropy(logits, target, **options)}
+
+    def divide(output: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if not (isinstance(output, dict) and _SUM in output):
+            return smoother(output, *args, **kwargs)
+        count = kwargs.get("num_items_in_batch")
+        return output[_SUM] / (is_counted.sum() if count is None else count)
+
+    fusion.epilogue, trainer.label_smoother = add_up, divide
+
+
+def _compute_loss(
+    stock: Any,
+    self: Any,
+    model: Any,
+    inputs: Any,
+    return_outputs: bool = False,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Any, str]:
+    if return_outputs or not torch.is_grad_enabled():
+        raise Declined("evaluation, or another call that wants the logits")
+    owner, smoother = unwrap(self.model), self.label_smoother
+    fusion = _find_fusion(self, model, owner)
+    if smoother is not None and "labels" in inputs:
+        _smooth_inside(self, owner, inputs["labels"], fusion)
+    fusion.outcomes.clear()
+    fusion.install(owner)  # for this call alone, so that nothing saved holds it
+    try:
+        loss = stock(self, model, inputs, False, *args, **kwargs)
+    finally:
+        fusion.remove(owner)
+        fusion.epilogue, self.label_smoother = None, smoother
+    reason = next(iter(fusion.outcomes), "its forward did not run")
+    return loss, ACCELERATED if reason is None else f"the model needs its logits: {reason}"
+
+
+# The fingerprints are from releases between 4.57 and 5.27.
+_PADS = (
+    "8b1ee59f 5b160217 94fd472d",
+    ("PreTrainedTokenizerBase.pad", "PreTrainedTokenizerBase._pad"),
+)
+_FLATTENS = "bf07940c d34474ff 1cada73a af4095f7"
+_LOSSES = "345adf87 e267f46e 0ca2a640 0e9f7284 0b9ef159", ("LabelSmoother.__call__",)
 REPLACEMENTS = [
-    Replacement(
-        _COLLATORS, "pad_without_fast_tokenizer_warning", _pad, "8b1ee59f 5b160217 94fd472d", _PADS
-    ),
-    Replacement(
-        _COLLATORS,
-        "DataCollatorWithFlattening.__call__",
-        _flatten,
-        "bf07940c d34474ff 1cada73a af4095f7",
-    ),
+    Replacement(_COLLATORS, "pad_without_fast_tokenizer_warning", _pad, *_PADS),
+    Replacement(_COLLATORS, "DataCollatorWithFlattening.__call__", _flatten, _FLATTENS),
+    Replacement("transformers.trainer", "Trainer.compute_loss", _compute_loss, *_LOSSES, True),
 ]
