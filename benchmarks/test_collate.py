@@ -11,7 +11,7 @@ from torch.nn.utils import rnn
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, default_collate
 
 from benchmarks.harness import Contender, compare
-from pyutils import PackCollator, PadCollator, TokenBatchSampler, collate_fn, pad_sequence
+from pyutils import PackCollator, PadCollator, TokenBatchSampler, TokenLoader, collate_fn, pad_sequence
 
 SUBJECT = "Collation"
 FIELDS = ("input_ids", "attention_mask", "token_type_ids", "labels")
@@ -88,6 +88,13 @@ def test_token_dicts(benchmark: BenchmarkFixture, shortest: int, longest: int) -
     compare(benchmark, SUBJECT, f"64 dicts of 4 rows of {shortest} to {longest}", contenders)
 
 
+def test_mixed_dtypes(benchmark: BenchmarkFixture) -> None:
+    rows = [tokens(length) for length in random_lengths(64, 16, 512)]
+    batch = [row.int() if index % 2 else row for index, row in enumerate(rows)]
+    contenders = contenders_for(batch, "pad_sequence", lambda: pad_sequence(batch, True), 1)
+    compare(benchmark, SUBJECT, "64 int64 and int32 rows of 16 to 512", contenders)
+
+
 def test_python_lists(benchmark: BenchmarkFixture) -> None:
     batch = [tokens(length).tolist() for length in random_lengths(64, 16, 512)]
     collator = PadCollator()
@@ -156,7 +163,7 @@ def test_packing(benchmark: BenchmarkFixture) -> None:
         return_flash_attn_kwargs=True, return_seq_idx=True
     )
     expected = peer(batch)
-    torch.testing.assert_close(ours(batch), expected, rtol=0, atol=0)
+    torch.testing.assert_close(ours(batch), expected | {"use_cache": False}, rtol=0, atol=0)
     outputs = [value for value in expected.values() if isinstance(value, Tensor)]
     contenders = [
         Contender("peer", "DataCollatorWithFlattening", lambda: peer(batch), 30),
@@ -196,10 +203,15 @@ def test_images(benchmark: BenchmarkFixture) -> None:
     compare(benchmark, SUBJECT, "64 images of 3 x 224 x 224, nothing to pad", contenders)
 
 
+def log_normal_lengths(count: int) -> Tensor:
+    """Their mean is about 384."""
+    return torch.empty(count).log_normal_(5.55, 0.9).clamp(1, 2048).long()
+
+
 @pytest.mark.parametrize(("pack", "budget"), [(False, 16384), (True, 2048)])
 def test_sampler(benchmark: BenchmarkFixture, pack: bool, budget: int) -> None:
     count = 1_000_000
-    lengths = torch.empty(count).log_normal_(5.55, 0.9).clamp(1, 2048).long()
+    lengths = log_normal_lengths(count)
     sampler = TokenBatchSampler(lengths, budget, pack=pack)
     assert sorted(index for batch in sampler for index in batch) == list(range(count))
     peer = BatchSampler(RandomSampler(range(count)), round(count / len(sampler)), drop_last=False)
@@ -214,6 +226,56 @@ def test_sampler(benchmark: BenchmarkFixture, pack: bool, budget: int) -> None:
     ]
     workload = f"An epoch of a million lengths, {'packed' if pack else 'padded'} to {budget}"
     compare(benchmark, SUBJECT, workload, contenders, rounds=7)
+
+
+def test_lengths_from_a_column(benchmark: BenchmarkFixture) -> None:
+    datasets = pytest.importorskip("datasets")
+    dataset = datasets.Dataset.from_dict({"length": log_normal_lengths(300_000).numpy()})
+
+    def through_numpy() -> TokenBatchSampler:
+        return TokenBatchSampler(dataset.with_format("numpy")["length"][:], 4096)
+
+    def from_column() -> TokenBatchSampler:
+        return TokenBatchSampler(dataset["length"], 4096)
+
+    assert list(from_column()) == list(through_numpy())
+    contenders = [
+        Contender("peer", "through NumPy", through_numpy, 1),
+        Contender("pyutils", "TokenBatchSampler", from_column),
+    ]
+    compare(benchmark, SUBJECT, "300,000 lengths from a datasets column", contenders, rounds=7)
+
+
+def test_stream(benchmark: BenchmarkFixture) -> None:
+    transformers = pytest.importorskip("transformers")
+    samples = [{"input_ids": tokens(n).tolist()} for n in log_normal_lengths(5000).tolist()]
+    flatten = transformers.DataCollatorWithFlattening(
+        return_flash_attn_kwargs=True, return_seq_idx=True
+    )
+
+    def in_order() -> Iterator[Any]:
+        row: list[Any] = []
+        for sample in samples:
+            if sum(len(each["input_ids"]) for each in (*row, sample)) > 2048:
+                yield flatten(row)
+                row = []
+            row.append(sample)
+        yield flatten(row)
+
+    def ours() -> TokenLoader:
+        return TokenLoader(iter(samples), 2048, pack=True)
+
+    def contender(role: Any, name: str, batches: Callable[[], Any]) -> Contender:
+        sizes = [batch["input_ids"].numel() for batch in batches()]
+        assert sum(sizes) == sum(len(sample["input_ids"]) for sample in samples)
+        fill = sum(sizes) / (2048 * len(sizes))
+        return Contender(role, f"{name}, {fill:.1%} full", lambda: sum(1 for _ in batches()))
+
+    contenders = [
+        contender("peer", "in order with DataCollatorWithFlattening", in_order),
+        contender("pyutils", "TokenLoader", ours),
+    ]
+    compare(benchmark, SUBJECT, "A stream of 5,000 samples, packed to 2048", contenders, rounds=5)
 
 
 def test_audio_features(benchmark: BenchmarkFixture) -> None:
@@ -246,7 +308,7 @@ def test_data_loader(benchmark: BenchmarkFixture) -> None:
 
     contenders = [
         contender("plain", "zeros and row copies", plain_collate),
-        contender("peer", "torch's pad_sequence", torch_collate, 1.8),
+        contender("peer", "torch's pad_sequence", torch_collate, 2.5),
         contender("pyutils", "collate_fn", collate_fn),
     ]
     workload = "100 batches of 64 dicts through a DataLoader worker"

@@ -47,7 +47,10 @@ def read_lengths(lengths: Any, budget: float, pack: bool, first: int = 0) -> tup
     if isinstance(lengths, Tensor):
         lengths = lengths.numpy(force=True)
     elif is_from_datasets(lengths, "Column"):
-        lengths = lengths[:]  # iterating it formats one row at a time
+        source = lengths.source  # iterating the column would format one row at a time
+        if is_from_datasets(source, "Dataset") and source.format["type"] != "custom":
+            lengths = source.with_format("numpy", dtype=None)[lengths.column_name]
+        lengths = lengths[:]
     elif not isinstance(lengths, list) and isinstance(lengths, Iterable):
         lengths = lengths if hasattr(lengths, "__array__") else list(lengths)
     try:

@@ -3,23 +3,16 @@ import re
 import language_model
 import pytest
 
-from tests.processes import output_of
 
-
-def test_the_demo_learns_and_both_runs_agree(device):
-    report = output_of("examples/language_model.py", "--steps", 20, "--device", device)
-    plain, ours = map(float, re.findall(r"EMA model ([\d.]+)", report))
-    assert ours == pytest.approx(plain, abs=2e-3)
-    assert ours < 7.6  # guessing among the 3000 or more words costs over 8
-    assert "The losses agree" in report and "whole step" in report
-    plain_share, our_share, sampled_share = map(int, re.findall(r" (\d+)% ", report))
-    assert plain_share == our_share < 60 and sampled_share > 85
-    assert float(re.search(r"other batches, ([\d.]+)", report)[1]) < 7.6
-
-
-def test_the_demo_notices_a_wrong_loss(monkeypatch):
-    right = language_model.plain_versions.smoothed_loss
-    monkeypatch.setattr("plain_versions.smoothed_loss", lambda *a, **k: 1.01 * right(*a, **k))
-    monkeypatch.setattr("sys.argv", ["demo", "--steps", "1"])
-    with pytest.raises(SystemExit, match="disagree"):
+@pytest.mark.slow
+def test_it_learns_and_resumes_to_the_same_loss(device, tmp_path, monkeypatch, capsys):
+    options = ["--epochs", "1", "--device", device, "--checkpoints", str(tmp_path)]
+    monkeypatch.setattr("sys.argv", ["language_model.py", *options])
+    reports = []
+    for _ in range(2):  # the second run starts from the last checkpoint, in mid-epoch
         language_model.main()
+        reports.append(capsys.readouterr().out)
+    whole, resumed = (float(re.search(r"validation loss (\S+)", text)[1]) for text in reports)
+    assert whole < 7  # guessing among the 3000 or more words costs over 8
+    assert "step" in reports[0] and "step" not in reports[1]
+    assert resumed == pytest.approx(whole, abs=0 if device == "cpu" else 0.05)
