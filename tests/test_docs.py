@@ -10,7 +10,7 @@ import pytest
 from tests.processes import ROOT
 from tests.ranks import run_ranks
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("d*/*.md"))]
 
 
 def samples(page):
@@ -28,13 +28,27 @@ def run_samples(page, folder):
     return number
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_samples_run(page, tmp_path):
     ran = run_ranks(run_samples, page, tmp_path, world_size=1, start_group=False)
     assert ran == [page.read_text(encoding="utf-8").count("```python")]
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#\s]+)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    prose = re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.M | re.S)
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_nothing_advises_installing_an_unregistered_name():
+    for path in [*PAGES, *ROOT.glob("pyutils/**/*.py"), *ROOT.glob("examples/*.py")]:
+        assert not re.search(r"install .?torch-pyutils", path.read_text(encoding="utf-8")), path
