@@ -15,7 +15,8 @@ SOURCES := $(shell find csrc tools -type f ! -name '*.pyc') CMakeLists.txt setup
 
 # With no GPU, the demo would wait minutes for a CUDA library that it cannot use.
 demo: $(VENV)/$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),.built,.built-for-cpu)
-	$(BIN)/python examples/language_model.py $(ARGS)
+	$(BIN)/python examples/demo.py $(ARGS)
+	$(BIN)/python -m pyutils run examples/demo.py $(ARGS)
 
 test: $(VENV)/.built $(VENV)/.extra-test
 	$(PYTEST) $(ARGS)

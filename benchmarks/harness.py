@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from tests.memory import extra_peak_bytes
+from support.memory import extra_peak_bytes
 
 Job = Callable[[], object]
 # Runs a job so many times and returns the seconds that took.

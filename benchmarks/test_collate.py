@@ -11,7 +11,14 @@ from torch.nn.utils import rnn
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, default_collate
 
 from benchmarks.harness import Contender, compare
-from pyutils import PackCollator, PadCollator, TokenBatchSampler, TokenLoader, collate_fn, pad_sequence
+from pyutils import (
+    PackCollator,
+    PadCollator,
+    TokenBatchSampler,
+    TokenLoader,
+    collate_fn,
+    pad_sequence,
+)
 
 SUBJECT = "Collation"
 FIELDS = ("input_ids", "attention_mask", "token_type_ids", "labels")

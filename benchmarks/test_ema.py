@@ -18,7 +18,7 @@ from pyutils import EMA, PostHocEMA, ema_update_
 from pyutils._core import torch_compat
 from pyutils.ops import native
 from support.devices import on_device
-from tests.ranks import LOOPBACK
+from support.ranks import LOOPBACK
 
 # Over the plain loop, _foreach_lerp_ and the floor.
 TARGETS = {

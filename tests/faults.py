@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-import tests.ranks  # noqa: F401 (sets up the fork server)
+import support.ranks  # noqa: F401 (sets up the fork server)
 
 
 class Killed(BaseException):

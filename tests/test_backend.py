@@ -9,7 +9,7 @@ import pytest
 import pyutils
 from pyutils.__main__ import main
 from pyutils.ops import native
-from tests.processes import ROOT, output_of, run_python
+from support.processes import ROOT, output_of, run_python
 
 USE_EVERY_KERNEL = """
 import warnings, torch, pyutils

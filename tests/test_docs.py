@@ -7,8 +7,8 @@ import types
 
 import pytest
 
-from tests.processes import ROOT
-from tests.ranks import run_ranks
+from support.processes import ROOT
+from support.ranks import run_ranks
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("d*/*.md"))]
 

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from tests.processes import ROOT, output_of
+from support.processes import ROOT, output_of
 
 LIST_MODULES = """
 import pytest
@@ -27,7 +27,7 @@ def sources(folder):
 
 def test_no_file_with_tests_is_left_out():
     collected = re.findall(r"^module (.*)", output_of("-c", LIST_MODULES), re.M)
-    pattern = re.compile(r"^(def test|class Test)", re.M)
+    pattern = re.compile(r"^(def test|class Test|Test\w+ =)", re.M)
     with_tests = [str(path) for path, text in sources("tests").items() if pattern.search(text)]
     assert sorted(collected) == sorted(with_tests)
 

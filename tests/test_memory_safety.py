@@ -8,9 +8,9 @@ import torch
 from torch.testing import assert_close
 
 from pyutils import EMA, PackCollator, PostHocEMA, cross_entropy, ema_update_, token_stats
+from support.memory import heap_bytes
+from support.ranks import run_ranks
 from tests.loss.reference import DTYPES, loss_and_grads
-from tests.memory import heap_bytes
-from tests.ranks import run_ranks
 
 
 def against_a_fence(values, side):

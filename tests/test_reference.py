@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import pyutils
+from support.ranks import run_ranks
 from tests.cuda.toolkit import import_tool
-from tests.ranks import run_ranks
 
 reference = import_tool("reference")
 PUBLIC = reference.public_objects()

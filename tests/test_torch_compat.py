@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 import pyutils
 from pyutils._core import torch_compat
 from pyutils.ops import native
-from tests.processes import output_of
+from support.processes import output_of
 
 PACKAGE = Path(pyutils.__path__[0])
 

@@ -34,9 +34,7 @@ def test_bandwidth(benchmark: BenchmarkFixture, dtype: torch.dtype) -> None:
 
     entries = [(Contender("peer", "_foreach_lerp_", foreach), averages), our_entry(model)]
     theirs = [average.clone() for average in averages]
-    lerp = compiled(
-        lambda: torch._foreach_lerp_(theirs, [w.float() for w in weights], 1 - DECAY)
-    )
+    lerp = compiled(lambda: torch._foreach_lerp_(theirs, [w.float() for w in weights], 1 - DECAY))
     entries.append((Contender("peer", "compiled", lerp), theirs))
     moved = sum(weight.numel() for weight in weights) * (dtype.itemsize + 2 * 4)
     contenders = [*checked(model, entries), ceiling(moved, 0.92)]

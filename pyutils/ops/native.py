@@ -219,7 +219,7 @@ def _warn_once(message: str, cause: str) -> None:
         warn(message, PyutilsRuntimeWarning)
 
 
-def choose_path(device: torch.device, *tensors: object, op: str = "") -> str:
+def choose_path(device: torch.device, *tensors: object, op: str) -> str:
     """The way to the kernels of ``op`` for a call with these tensors. None is skipped."""
     for tensor in tensors:
         if tensor is not None and type(tensor) not in ORDINARY_TYPES:

@@ -78,6 +78,8 @@ def patch() -> PatchHandle:
 
 
 def _patch_worker(shared: Any) -> PatchHandle:
-    if PatchHandle.installed is not None:  # The script's own call, made when the worker imported it.
+    if (
+        PatchHandle.installed is not None
+    ):  # The script's own call, made when the worker imported it.
         PatchHandle.installed.remove()
     return PatchHandle(_report.WorkerLog(shared.detach()))

@@ -44,12 +44,15 @@ def or_decline(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         raise Declined(UNUSUAL) from None
 
 
-def require_size(logits: Any) -> None:
+def is_small(logits: Any) -> bool:
     # To compare the size of a fake or traced tensor would tie its graph to the answer.
     if type(logits) not in torch_compat.ORDINARY_TYPES or torch.jit.is_tracing():
-        raise Declined(SUBCLASS if torch_compat.is_eager() else TRACED)
-    if logits.numel() < (MIN_CPU_LOGITS if logits.is_cpu else MIN_CUDA_LOGITS):
-        raise Declined(TOO_SMALL)
+        return False
+    return logits.numel() < (MIN_CPU_LOGITS if logits.is_cpu else MIN_CUDA_LOGITS)
+
+
+def is_few(tensors: list[Tensor]) -> bool:
+    return len(tensors) < MIN_TENSORS
 
 
 def loss(logits: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any) -> Tensor:
@@ -88,7 +91,7 @@ def check_dtypes(averages: Iterable[Tensor]) -> None:
 
 def check_pairs(averages: list[Tensor], tensors: list[Tensor], may_move: bool = False) -> None:
     """Decline what the kernel would do otherwise than a loop over these pairs."""
-    if len(averages) < MIN_TENSORS:
+    if is_few(averages):
         raise Declined(TOO_SMALL)
     if len(averages) != len(tensors):
         raise Declined(UNUSUAL)

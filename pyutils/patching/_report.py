@@ -45,6 +45,8 @@ class WorkerLog:
         lines = [] if total else ["There was no call that pyutils can accelerate."]
         for name in sorted({name for name, _ in total}):
             reasons = Counter({reason: n for (call, reason), n in total.items() if call == name})
-            lines.append(f"{name}: {reasons[ACCELERATED]:,} of {reasons.total():,} calls accelerated")
+            lines.append(
+                f"{name}: {reasons[ACCELERATED]:,} of {reasons.total():,} calls accelerated"
+            )
             lines += [f"  {n:,} left alone: {why}" for why, n in reasons.most_common() if why]
         return "\n  ".join(["pyutils report", *lines, *sorted(all_notes)])

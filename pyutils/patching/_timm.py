@@ -21,8 +21,10 @@ _reasons: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def _loss(x: Any, target: Any, is_soft: bool, smoothing: Any = 0.0) -> Tensor:
-    _kernels.require_size(x)
-    if not torch.is_tensor(target) or x.dim() != 2 or target.is_floating_point() != is_soft:
+    if _kernels.is_small(x):
+        raise Declined(_kernels.TOO_SMALL)
+    are_tensors = torch.is_tensor(x) and torch.is_tensor(target)
+    if not are_tensors or x.dim() != 2 or target.is_floating_point() != is_soft:
         raise Declined(UNUSUAL)
     return _kernels.loss(x, target, ignore_index=_NO_CLASS, label_smoothing=smoothing)
 

@@ -24,7 +24,11 @@ def _cross_entropy(logits: Tensor, target: Tensor, *rest: Any) -> Tensor:
     options = dict(zip(_OPTIONS, rest, strict=False))  # The dispatcher leaves out defaults.
     options["reduction"] = ("none", "mean", "sum")[options.get("reduction", 1)]
     loss = _kernels.loss(logits, target, **options)
-    if logits.shape[1] >= _kernels.LARGE_HEAD and loss.requires_grad and target.dim() < logits.dim():
+    if (
+        logits.shape[1] >= _kernels.LARGE_HEAD
+        and loss.requires_grad
+        and target.dim() < logits.dim()
+    ):
         notes.add(_HINT)
     return loss
 

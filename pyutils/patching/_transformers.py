@@ -134,8 +134,9 @@ def _find_fusion(trainer: Any, model: Any, owner: Any) -> Fusion:
         raise Declined("forward hooks that may read the logits, as under ZeRO-3")
     if any(map(torch_compat.is_compiled, (model, trainer.model, owner))):
         raise Declined("a compiled model; add `pyutils.fuse_loss(model)`")
-    if trainer.args.n_gpu > 1 or getattr(trainer.accelerator, "parallelism_config", None):
-        raise Declined("DataParallel or a parallelism_config; add `pyutils.fuse_loss(model)`")
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    if max(trainer.args.n_gpu, getattr(parallelism, "non_data_parallel_size", 1)) > 1:
+        raise Declined("DataParallel or model parallelism; add `pyutils.fuse_loss(model)`")
     if find_fusion(owner) is not None:
         raise Declined("fuse_loss has fused it already")
     head = or_decline(getattr(owner, "get_output_embeddings", lambda: None))

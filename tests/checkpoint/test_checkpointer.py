@@ -19,11 +19,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from pyutils import Checkpointer
 from pyutils.checkpoint._store import Store
+from support.memory import peak_heap_growth
+from support.processes import run_python
+from support.ranks import run_ranks
 from tests.checkpoint.states import Box, Run, cpu_as_gpu, saved, steps
 from tests.faults import file_size_limit, names
-from tests.memory import peak_heap_growth
-from tests.processes import run_python
-from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*sparse.*invariant")
 

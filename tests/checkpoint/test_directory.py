@@ -12,9 +12,9 @@ import pytest
 
 from pyutils import Checkpointer
 from pyutils.checkpoint._format import Manifest, Retention
+from support.ranks import rank_outcomes
 from tests.checkpoint.states import Box, Run, saved, steps
 from tests.faults import Disk, flip_bit, kill_when_ready
-from tests.ranks import rank_outcomes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*fork:DeprecationWarning")
 

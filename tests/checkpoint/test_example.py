@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from pyutils import EMA, Checkpointer, find_free_port
-from tests.ranks import LOOPBACK, run_ranks
+from support.ranks import LOOPBACK, run_ranks
 
 pytest.importorskip("torchdata")
 from examples import train_distributed

@@ -15,10 +15,10 @@ from torch.distributed.fsdp import fully_shard
 import pyutils
 from pyutils import Checkpointer, export_weights, safe_torch_load
 from pyutils.checkpoint import _objects, add_commands
+from support.memory import extra_peak_bytes
+from support.ranks import run_ranks
 from tests.checkpoint.states import Run, saved
 from tests.faults import flip_bit, names
-from tests.memory import extra_peak_bytes
-from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

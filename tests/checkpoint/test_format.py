@@ -14,9 +14,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import pyutils
+from support.ranks import run_ranks
 from tests.checkpoint.states import Box, saved
 from tests.checkpoint.training import StatefulDataLoader, whole
-from tests.ranks import run_ranks
 
 FIXTURES = Path(__file__).with_name("format-1")
 

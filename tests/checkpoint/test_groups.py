@@ -20,10 +20,10 @@ import pyutils
 from pyutils import Checkpointer
 from pyutils._core.sharding import full_tensor
 from pyutils.dist import get_rank
+from support.memory import extra_peak_bytes
+from support.ranks import rank_outcomes, run_ranks
 from tests.checkpoint.states import Box, cpu_as_gpu, saved, steps
 from tests.faults import mounted, names
-from tests.memory import extra_peak_bytes
-from tests.ranks import rank_outcomes, run_ranks
 
 pytestmark = pytest.mark.slow
 

@@ -9,8 +9,8 @@ from torch import nn
 
 import pyutils
 from pyutils import Checkpointer
+from support.memory import extra_peak_bytes
 from tests.checkpoint.states import Box, saved
-from tests.memory import extra_peak_bytes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:'set_vital'")
 

@@ -23,10 +23,10 @@ from pyutils._core.nested import map_nested
 from pyutils.checkpoint import _tensors
 from pyutils.checkpoint._format import Manifest
 from pyutils.dist import get_rank, get_world_size
+from support.ranks import rank_outcomes, run_ranks
 from tests.checkpoint.states import Box, cpu_as_gpu, saved, steps
 from tests.checkpoint.training import Training, assert_identical, make_model, whole
 from tests.faults import Disk, flip_bit, mounted, names
-from tests.ranks import rank_outcomes, run_ranks
 
 pytestmark = pytest.mark.slow
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
 
 from pyutils import Checkpointer, get_rank
+from support.ranks import run_ranks
 from tests.checkpoint.states import saved
 from tests.checkpoint.training import (
     StatefulDataLoader,
@@ -16,7 +17,6 @@ from tests.checkpoint.training import (
     make_model,
     whole,
 )
-from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:'set_vital'")
 

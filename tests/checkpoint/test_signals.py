@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader
 from pyutils import Checkpointer
 from pyutils.checkpoint._store import Store
 from pyutils.dist import get_rank
+from support.processes import ROOT
+from support.ranks import run_ranks
 from tests.checkpoint.states import Box, Run, steps
-from tests.processes import ROOT
-from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*fork:DeprecationWarning")
 

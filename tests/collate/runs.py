@@ -19,7 +19,7 @@ from torch import distributed, nn
 
 import pyutils
 from pyutils.integrations.hf import batch_by_tokens
-from tests import ranks
+from support import ranks
 from tests.collate import corpora
 
 COUNT, EPOCHS, BUDGET = 40, 2, corpora.BUDGET

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader
 
 import pyutils
 from pyutils import Checkpointer, PadCollator, TokenBatchSampler
+from support.ranks import rank_outcomes, run_ranks
 from tests.collate.bad_batches import using
-from tests.ranks import rank_outcomes, run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*so the epoch has .* repeats")
 

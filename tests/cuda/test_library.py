@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pyutils.ops import native
-from tests.processes import output_of
+from support.processes import output_of
 
 NO_KERNEL_IMAGE, UNSUPPORTED_PTX, UNKNOWN = 209, 222, 999
 OPS = ["ema_update_", "cross_entropy", "cross_entropy_backward_", "pad"]

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from pyutils import write_lmdb
+from support.ranks import run_ranks
 from tests.faults import file_size_limit, kill_when_ready, names
-from tests.ranks import run_ranks
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from pyutils import IncrementalNPZ, write_lmdb
-from tests.memory import peak_heap_growth
-from tests.ranks import run_ranks
+from support.memory import peak_heap_growth
+from support.ranks import run_ranks
 
 GIGABYTE = 1 << 30
 

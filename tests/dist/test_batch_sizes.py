@@ -5,7 +5,7 @@ from pyutils import (
     get_effective_num_gpus,
     get_num_train_optimization_steps,
 )
-from tests.ranks import run_ranks
+from support.ranks import run_ranks
 
 
 def sizes_in_a_group():

@@ -6,7 +6,7 @@ import torch
 
 from pyutils import dist
 from pyutils._core.ranks import gather_objects, gather_results
-from tests.ranks import rank_outcomes, run_ranks
+from support.ranks import rank_outcomes, run_ranks
 
 
 class NeedsTwoArguments(Exception):

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyutils
 from pyutils import dist
-from tests.ranks import rank_outcomes, run_ranks
+from support.ranks import rank_outcomes, run_ranks
 
 
 def reduce_in_groups():

@@ -16,7 +16,7 @@ import torch
 import pyutils
 from pyutils import dist, find_free_port, init_distributed_mode
 from pyutils.dist._launch import _slurm_meeting_point
-from tests.ranks import LOOPBACK, run_ranks
+from support.ranks import LOOPBACK, run_ranks
 
 SCRIPT = """
 from pyutils import *

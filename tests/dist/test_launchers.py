@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import pyutils
-from tests.ranks import run_ranks
+from support.ranks import run_ranks
 
 SHELL = {"SLURM_PROCID": "0", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "4", "SLURM_PTY_PORT": "1"}
 MPIRUN = {

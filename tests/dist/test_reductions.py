@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pyutils import dist, dist_all_gather_dict_avg, gather_score, reduce_dict
-from tests.ranks import rank_outcomes, run_ranks
+from support.ranks import rank_outcomes, run_ranks
 
 
 def call_with_own_arguments(function, *arguments_by_rank):

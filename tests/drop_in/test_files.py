@@ -23,8 +23,8 @@ from pyutils import (
     save_checkpoint,
     save_on_master,
 )
+from support.ranks import run_ranks
 from tests.faults import Disk, Killed, file_size_limit, flip_bit, kill_when_ready, mounted, names
-from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::pyutils.PyutilsWarning")
 

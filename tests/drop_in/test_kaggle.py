@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pyutils import kaggle_setup
-from tests.ranks import run_ranks
+from support.ranks import run_ranks
 
 CREDENTIALS = {"username": "user", "key": "not-a-real-key"}
 ANSWERS = "y\nuser\nnot-a-real-key\n"

@@ -19,8 +19,8 @@ from torch.optim.swa_utils import AveragedModel
 
 import pyutils
 from pyutils import auto_load_model, load_model, safe_torch_load, save_model
+from support.ranks import rank_outcomes
 from tests.faults import Disk, names
-from tests.ranks import rank_outcomes
 from tests.versions import needs_old_format
 
 

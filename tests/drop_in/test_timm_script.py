@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.ranks import run_ranks
+from support.ranks import run_ranks
 
 
 def make_average(kind, model, utils):

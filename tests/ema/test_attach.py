@@ -8,12 +8,12 @@ from torch import nn
 
 from pyutils import EMA, PostHocEMA
 from support.devices import on_device
+from support.ranks import run_ranks
 from tests.ema.models import (
     constant,
     fill,
     level,
 )
-from tests.ranks import run_ranks
 
 
 def train_with_accelerate(fused, scaled):

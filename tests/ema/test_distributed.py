@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from pyutils import EMA
 from pyutils.ops import native
+from support.ranks import run_ranks
 from tests.ema.sharded import Net, shard, whole
-from tests.ranks import run_ranks
 
 
 def train(model, ema, rows):

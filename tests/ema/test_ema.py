@@ -13,6 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.testing import assert_close
 
 from pyutils import EMA, PostHocEMA
+from support.memory import extra_peak_bytes
 from tests.ema.models import (
     constant,
     convnet,
@@ -21,7 +22,6 @@ from tests.ema.models import (
     saved_and_loaded,
     second_device,
 )
-from tests.memory import extra_peak_bytes
 from tests.versions import needs_torchscript
 
 

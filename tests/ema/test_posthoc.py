@@ -15,14 +15,14 @@ from torch.testing import assert_close
 from pyutils import Checkpointer, PostHocEMA, reconstruct_ema
 from pyutils.__main__ import main
 from pyutils.ema._profiles import exponent_of, fit
+from support.memory import extra_peak_bytes
+from support.ranks import rank_outcomes
 from tests.ema.models import (
     constant,
     fill,
     level,
     varied_model,
 )
-from tests.memory import extra_peak_bytes
-from tests.ranks import rank_outcomes
 
 
 def run(model, ema, steps, snapshot_every=10, offset=0):

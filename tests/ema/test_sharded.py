@@ -14,6 +14,8 @@ from torch.testing import assert_close
 
 from pyutils import EMA, Checkpointer, PostHocEMA, ema_update_, reconstruct_ema
 from pyutils._core.sharding import full_tensor
+from support.memory import extra_peak_bytes
+from support.ranks import run_ranks
 from tests.ema.models import (
     checks_pairs,
     constant,
@@ -21,8 +23,6 @@ from tests.ema.models import (
     level,
 )
 from tests.ema.sharded import Net, shard, whole
-from tests.memory import extra_peak_bytes
-from tests.ranks import run_ranks
 
 BATCH = torch.ones(2, 4), torch.arange(2)
 

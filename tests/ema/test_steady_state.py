@@ -14,6 +14,7 @@ from pyutils.ema import _update
 from pyutils.ops import ema as ema_op
 from pyutils.ops import native
 from support.devices import on_device
+from support.memory import extra_peak_bytes
 from tests.ema.models import (
     checks_pairs,
     constant,
@@ -22,7 +23,6 @@ from tests.ema.models import (
     level,
     second_device,
 )
-from tests.memory import extra_peak_bytes
 from tests.versions import OP_ERROR
 
 

@@ -26,9 +26,7 @@ def test_is_fused_and_right(model_type):
     assert outcome_of(model_type) == (FUSED, "")
 
 
-@pytest.mark.parametrize(
-    ("model_type", "reason"), [("bamba", "logsumexp")]
-)
+@pytest.mark.parametrize(("model_type", "reason"), [("bamba", "logsumexp")])
 def test_falls_back_and_is_right(model_type, reason):
     outcome, message = outcome_of(model_type)
     assert outcome == FELL_BACK

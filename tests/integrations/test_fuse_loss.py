@@ -16,8 +16,8 @@ peft = pytest.importorskip("peft")
 
 import pyutils  # noqa: E402
 from pyutils.integrations.hf import fuse_loss  # noqa: E402
+from support.memory import extra_peak_bytes  # noqa: E402
 from tests.integrations.tiny import VOCAB, assert_same_step, batch, step, tiny_model  # noqa: E402
-from tests.memory import extra_peak_bytes  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:fuse_loss")
 

@@ -1,6 +1,5 @@
 """`fuse_loss` under DDP and FSDP2 on two ranks, in one launch, since importing takes longest."""
 
-import os
 import warnings
 
 import pytest
@@ -9,17 +8,12 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 transformers = pytest.importorskip("transformers")
-accelerate = pytest.importorskip("accelerate")
 
 from pyutils import fuse_loss  # noqa: E402
 from pyutils.loss import _fusion  # noqa: E402
+from support.ranks import run_ranks  # noqa: E402
 from tests.integrations.tiny import assert_same_step, batch, step, tiny_model  # noqa: E402
-from tests.integrations.trainers import logged, make_trainer  # noqa: E402
-from tests.ranks import run_ranks  # noqa: E402
-
-
-def whole(tensor):
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()
+from tests.integrations.trainers import logged, make_trainer_on_ranks, whole  # noqa: E402
 
 
 def check_by_hand(mesh, groups, tolerance=2e-5, **options):
@@ -47,26 +41,12 @@ def check_by_hand(mesh, groups, tolerance=2e-5, **options):
     assert torch.equal(whole_step(model).logits, expected.logits)
 
 
-def turn_on_fsdp2(trainer, mesh):
-    """accelerate offers FSDP only beside an accelerator, but its code runs on the CPU as well."""
-    state = trainer.accelerator.state
-    state.distributed_type = accelerate.DistributedType.FSDP
-    state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
-        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", reshard_after_forward=True
-    )
-    state.parallelism_config = accelerate.ParallelismConfig(dp_shard_size=2)
-    state.device_mesh = mesh
-    trainer.is_fsdp_enabled = True
-
-
 def check_trainer(folder, mesh, **settings):
     results, seen = [], []
     for fused in (False, True):
-        accelerate.state.AcceleratorState._reset_state()
         model = tiny_model(**settings)
-        trainer = make_trainer(folder, model, max_steps=3, eval_strategy="steps", eval_steps=2)
-        if mesh is not None:
-            turn_on_fsdp2(trainer, mesh)
+        options = {"max_steps": 3, "eval_strategy": "steps", "eval_steps": 2}
+        trainer = make_trainer_on_ranks(folder, model, mesh, **options)
         if fused:
             fuse_loss(model)
             model.register_forward_hook(lambda _, args, output: seen.append(output.logits))
@@ -79,7 +59,6 @@ def check_trainer(folder, mesh, **settings):
 
 
 def check_everything(folder):
-    os.environ["LOCAL_WORLD_SIZE"] = "2"
     warnings.filterwarnings("error", "fuse_loss")
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,), mesh_dim_names=("dp_shard_cp",))
     check_by_hand(mesh, lambda model: [model.lm_head])

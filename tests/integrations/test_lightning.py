@@ -9,6 +9,7 @@ import torch
 L = pytest.importorskip("lightning")
 
 from pyutils.integrations.lightning import EMACallback  # noqa: E402
+from support.ranks import run_ranks  # noqa: E402
 from tests.integrations.lightning_runs import (  # noqa: E402
     DATA,
     DECAY,
@@ -22,11 +23,11 @@ from tests.integrations.lightning_runs import (  # noqa: E402
     saver,
     weights,
 )
-from tests.ranks import run_ranks  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings(
     "error:.*average", "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
 )
+
 
 def test_averages_each_optimizer_step_and_evaluates_the_average():
     make_trainer().fit(plain := Model())

@@ -14,9 +14,9 @@ pytest.importorskip("lightning")
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from pyutils.integrations.hf import EMACallback, fuse_loss
+from support.ranks import run_ranks
 from tests.integrations import lightning_runs, trainers
 from tests.integrations.tiny import assert_same_step, batch, step, tiny_model
-from tests.ranks import run_ranks
 
 
 def check_fused_trainer(folder):

@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from tests.processes import output_of
+from support.processes import output_of
 
 FRAMEWORKS = [("hf", "transformers", "4.40.2"), ("lightning", "lightning", "2.0.0rc1")]
 

@@ -1,7 +1,9 @@
 """Real `Trainer` runs of a tiny model on samples of uneven length."""
 
 import copy
+import os
 
+import accelerate
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
@@ -39,6 +41,28 @@ def make_trainer(folder, model=None, compute_metrics=None, **arguments):
         eval_dataset=samples(4, seed=1),
         compute_metrics=compute_metrics,
     )
+
+
+def make_trainer_on_ranks(folder, model, mesh, **arguments):
+    """Under DDP, or with a mesh under accelerate's FSDP2."""
+    os.environ["LOCAL_WORLD_SIZE"] = os.environ["WORLD_SIZE"]
+    accelerate.state.AcceleratorState._reset_state()
+    trainer = make_trainer(folder, model, **arguments)
+    if mesh is not None:
+        # accelerate offers FSDP only beside an accelerator, but its code runs on the CPU as well.
+        state = trainer.accelerator.state
+        state.distributed_type = accelerate.DistributedType.FSDP
+        state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
+            fsdp_version=2, auto_wrap_policy="transformer_based_wrap", reshard_after_forward=True
+        )
+        state.parallelism_config = accelerate.ParallelismConfig(dp_shard_size=mesh.size())
+        state.device_mesh = mesh
+        trainer.is_fsdp_enabled = True
+    return trainer
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()
 
 
 def logged(trainer, key="loss"):

@@ -12,9 +12,9 @@ from torch.testing import assert_close
 
 from pyutils import cross_entropy
 from pyutils.ops import native
+from support.memory import extra_peak_bytes
 from tests.loss.cases import VIEWS, in_full_precision, option_sets, roundings_of_torch, with_tensors
 from tests.loss.reference import DTYPES, assert_rounded, loss_and_grads, reference_loss
-from tests.memory import extra_peak_bytes
 
 
 def check(backend, logits, target, roundings=16, **options):

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from pyutils import LabelSmoothingCrossEntropy, cross_entropy
+from support.memory import extra_peak_bytes
 from tests.loss.reference import loss_and_grads, reference_loss
-from tests.memory import extra_peak_bytes
 
 
 @pytest.fixture

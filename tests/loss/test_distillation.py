@@ -15,10 +15,10 @@ from torch.testing import assert_close
 
 from pyutils import distillation_loss
 from support.distillation import import_trl_loss, textbook_losses
+from support.memory import extra_peak_bytes
+from support.ranks import run_ranks
 from tests.loss.cases import VIEWS
 from tests.loss.reference import DTYPES, assert_rounded, loss_and_grads
-from tests.memory import extra_peak_bytes
-from tests.ranks import run_ranks
 from tests.versions import OP_ERROR
 
 each_beta = pytest.mark.parametrize("beta", [0, 0.3, 1])

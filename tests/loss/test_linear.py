@@ -14,9 +14,9 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from pyutils import cross_entropy, linear_cross_entropy
 from pyutils.ops.cross_entropy_fallback import Options
 from pyutils.ops.linear_chunks import ChunkPlan, _matmul_can_widen
+from support.memory import extra_peak_bytes
 from tests.loss.cases import assert_opcheck, layer, matmul_flops, option_sets, with_tensors
 from tests.loss.reference import assert_rounded, loss_and_grads, reference_loss
-from tests.memory import extra_peak_bytes
 
 
 def fused(input, weight, bias, target, /, **options):

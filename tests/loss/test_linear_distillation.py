@@ -15,10 +15,10 @@ from torch.testing import assert_close
 from pyutils import distillation_loss, linear_cross_entropy, linear_distillation_loss
 from pyutils.ops.linear_chunks import ChunkPlan
 from support.distillation import textbook_losses
+from support.memory import extra_peak_bytes
+from support.ranks import run_ranks
 from tests.loss.cases import assert_opcheck, layer, matmul_flops
 from tests.loss.reference import assert_rounded, loss_and_grads
-from tests.memory import extra_peak_bytes
-from tests.ranks import run_ranks
 
 BETAS = pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])
 

@@ -9,9 +9,9 @@ from torch.testing import assert_close
 
 from pyutils import linear_token_stats
 from pyutils.ops.linear_chunks import ChunkPlan
+from support.memory import extra_peak_bytes
 from tests.loss.cases import assert_opcheck, layer, matmul_flops
 from tests.loss.reference import assert_rounded, reference_stats, stats_and_grads
-from tests.memory import extra_peak_bytes
 
 
 def fused(input, weight, bias, target, **options):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from pyutils import CrossEntropyLoss, LabelSmoothingCrossEntropy, cross_entropy
+from support.memory import extra_peak_bytes
 from tests.loss.cases import (
     VIEWS,
     assert_opcheck,
@@ -20,7 +21,6 @@ from tests.loss.cases import (
     with_tensors,
 )
 from tests.loss.reference import DTYPES, assert_rounded, loss_and_grads, reference_soft_loss
-from tests.memory import extra_peak_bytes
 from tests.versions import OP_ERROR
 
 

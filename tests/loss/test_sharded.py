@@ -21,7 +21,7 @@ from pyutils import (
     linear_token_stats,
     token_stats,
 )
-from tests.ranks import run_ranks
+from support.ranks import run_ranks
 
 IS_TORCH_2_11 = torch.__version__ < "2.12"
 

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 from pyutils import token_stats
 from pyutils.ops import token_stats as ops
 from pyutils.ops.token_stats_fallback import StatsOptions
+from support.memory import extra_peak_bytes
 from tests.loss.cases import VIEWS, assert_opcheck, roundings_of_torch
 from tests.loss.reference import DTYPES, assert_rounded, reference_stats, stats_and_grads
-from tests.memory import extra_peak_bytes
 from tests.versions import OP_ERROR
 
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from pyutils import AverageMeter, Checkpointer, JsonLog, MetricLogger, SmoothedValue
+from support.ranks import run_ranks
 from tests.faults import file_size_limit, names
 from tests.meters.devices import Remote, remote
-from tests.ranks import run_ranks
 
 ODD_NAME = 'a"\n\x1b[2J\u2028\u202e{é}'
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pyutils import AverageMeter, Checkpointer, MetricLogger, SmoothedValue, dist
-from tests.ranks import rank_outcomes, run_ranks
+from support.ranks import rank_outcomes, run_ranks
 
 
 class Largest(SmoothedValue):

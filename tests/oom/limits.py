@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tests.ranks import run_ranks
+from support.ranks import run_ranks
 
 MIB = 2**20
 

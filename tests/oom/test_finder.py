@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from pyutils import AverageMeter, dist, find_batch_size, fix_random_seeds
+from support.ranks import rank_outcomes, run_ranks
 from tests.oom.limits import MIB, exhaust_memory, in_child, limit_address_space, linux_only
-from tests.ranks import rank_outcomes, run_ranks
 from tests.versions import needs_torchscript
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from pyutils.patching import run
+from support.processes import output_of, run_python
 from tests.patching.compare import accelerated
-from tests.processes import output_of, run_python
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 import pyutils
-from tests.ranks import run_ranks
+from support.ranks import run_ranks
 from tests.release.objects import LENGTHS, remaining_samples
 
 SCORES = {1: 0.5, 2: 0.9, 3: 0.6, 4: 0.7}

@@ -10,11 +10,15 @@ import pyutils
 ROOT = Path(__file__).parent.parent
 
 
+def environment_with(*paths, **variables):
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths)), **variables}
+
+
 def run_python(*arguments, cwd=ROOT, path=Path(pyutils.__path__[0]).parent, **environment):
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env={**os.environ, "PYTHONPATH": str(path), **environment},
+        env=environment_with(path, **environment),
         capture_output=True,
         text=True,
         timeout=600,
