@@ -18,7 +18,7 @@ Start = Callable[..., Script]
 
 PLAIN = "plain"
 # The real tokens in the script's mean batch of 16 sentences, so that none gains by fewer steps.
-BUDGET = 480
+BUDGET = 387
 # transformers sorts 50 batches at a time, so only 50 steps together are typical.
 GROUPED_STEPS, ROUNDS = 50, 5
 

@@ -29,7 +29,7 @@ from pyutils.meters import *
 from pyutils.oom import *
 from pyutils.patching import patch as patch
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Left out are `patch` and the names that torch also has, so that a star import hides nothing.
 __all__ = ["FloatOrTensor", "PyutilsWarning", "dist"]

@@ -79,7 +79,8 @@ def list_steps(records: Path, rehearsal: bool) -> dict[str, Step]:
         "load": Step([sys.executable, "-c", LOADS]),
         "self-check": Step([sys.executable, "-m", "pyutils"]),
         "test-launches": tests(*parallel, "tests/cuda"),
-        "run": Step([sys.executable, "examples/demo.py"]),
+        "demo": Step([sys.executable, "examples/demo.py"]),
+        "run": Step([sys.executable, "-m", "pyutils", "run", "examples/demo.py"]),
         "test-fuse-and-patch": tests(*parallel, *IN_SCRIPTS),
         "time-loss": timing("loss"),
         "time-ema": timing("ema"),
@@ -142,7 +143,7 @@ def write_report(records: Path, names: list[str], machine: str, output: Path) ->
         verdict, seconds = json.loads(outcome.read_text()) if outcome.exists() else ("not run", "")
         rows.append(f"| {name} | {verdict} | {seconds} |")
         if outcome.exists():
-            count = 400 if verdict == "FAILED" else 40 if name in ("self-check", "run") else 3
+            count = 400 if verdict == "FAILED" else 40 if name in ("self-check", "demo", "run") else 3
             endings += [f"## {name}", last_lines(records / f"{name}.log", count)]
         # A step that crashed leaves this file empty or cut short.
         with suppress(FileNotFoundError, json.JSONDecodeError):
