@@ -1,6 +1,8 @@
 """Measuring memory: torch's tensors exactly, and on Linux the whole heap without mapped files."""
 
+import ctypes
 import gc
+import mmap
 import re
 import threading
 from collections.abc import Callable
@@ -55,3 +57,16 @@ def extra_peak_bytes(run: Callable[[], object], device: str = "cpu") -> int:
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return max(accumulate((event.nbytes() for event in events), initial=0))
+
+
+def against_a_fence(values, side):
+    """A copy of ``values`` that touches a page to which any access is fatal."""
+    page = mmap.PAGESIZE
+    room = -(-values.nbytes // page) * page
+    memory = mmap.mmap(-1, room + 2 * page)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for fence in (start, start + page + room):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), ctypes.c_size_t(page), 0) == 0
+    offset = page if side == "start" else page + room - values.nbytes
+    fenced = torch.frombuffer(memory, dtype=values.dtype, count=values.numel(), offset=offset)
+    return fenced.view(values.shape).copy_(values)

@@ -23,8 +23,9 @@ print(round(loss.item(), 5), *(warning.message for warning in caught), sep="\\n"
 
 
 def test_import_is_light():
+    # A FLOP counter copies the formulas when it is made, so ours must be registered at import.
     script = """
-import sys, torch
+import sys, torch, torch.utils.flop_counter
 before = set(sys.modules)
 import pyutils
 assert not torch.cuda.is_initialized()
@@ -52,13 +53,15 @@ def test_self_check_at_a_lowered_instruction_set():
     assert report.split().count("ok") >= 5 * 4
 
 
-@pytest.mark.parametrize("factor", [1.001, float("nan")])
-def test_self_check_fails_on_a_wrong_number(monkeypatch, capsys, factor):
+@pytest.mark.parametrize(
+    ("factor", "dtype"), [(1.001, "float32"), (1.1, "bfloat16"), (float("nan"), "float16")]
+)
+def test_self_check_fails_on_a_wrong_number(monkeypatch, capsys, factor, dtype):
     right = pyutils.cross_entropy
     monkeypatch.setattr("pyutils.cross_entropy", lambda *a, **k: right(*a, **k) * factor)
     assert main() == 1
     report = capsys.readouterr().out
-    assert "cross_entropy disagrees with torch in torch.bfloat16" in report
+    assert f"cross_entropy disagrees with torch in torch.{dtype}" in report
     assert "ema disagrees" not in report
 
 

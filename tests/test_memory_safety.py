@@ -1,29 +1,13 @@
 """The CPU kernels stay inside their tensors, and hold on to nothing between calls."""
 
-import ctypes
-import mmap
-
 import pytest
 import torch
 from torch.testing import assert_close
 
 from pyutils import EMA, PackCollator, PostHocEMA, cross_entropy, ema_update_, token_stats
-from support.memory import heap_bytes
+from support.memory import against_a_fence, heap_bytes
 from support.ranks import run_ranks
 from tests.loss.reference import DTYPES, loss_and_grads
-
-
-def against_a_fence(values, side):
-    """A copy of ``values`` that touches a page to which any access is fatal."""
-    page = mmap.PAGESIZE
-    room = -(-values.nbytes // page) * page
-    memory = mmap.mmap(-1, room + 2 * page)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    for fence in (start, start + page + room):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), ctypes.c_size_t(page), 0) == 0
-    offset = page if side == "start" else page + room - values.nbytes
-    fenced = torch.frombuffer(memory, dtype=values.dtype, count=values.numel(), offset=offset)
-    return fenced.view(values.shape).copy_(values)
 
 
 @pytest.mark.parametrize("side", ["start", "end"])

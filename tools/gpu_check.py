@@ -32,6 +32,7 @@ IN_SCRIPTS = ["tests/patching", "tests/integrations"]
 SECONDS_TO_STOP = 10
 # Nothing else means anything without the first two. Any other step may be cut short.
 ESSENTIAL = ("build", "load", "self-check")
+SHOWN = ("self-check", "demo", "run")
 # Some containers turn TF32 on, which the float32 references would not survive.
 VARIABLES = {"PYUTILS_BACKEND": "native", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
 
@@ -143,7 +144,7 @@ def write_report(records: Path, names: list[str], machine: str, output: Path) ->
         verdict, seconds = json.loads(outcome.read_text()) if outcome.exists() else ("not run", "")
         rows.append(f"| {name} | {verdict} | {seconds} |")
         if outcome.exists():
-            count = 400 if verdict == "FAILED" else 40 if name in ("self-check", "demo", "run") else 3
+            count = 400 if verdict == "FAILED" else 40 if name in SHOWN else 3
             endings += [f"## {name}", last_lines(records / f"{name}.log", count)]
         # A step that crashed leaves this file empty or cut short.
         with suppress(FileNotFoundError, json.JSONDecodeError):

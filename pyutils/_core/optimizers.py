@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from pyutils._core.interpolate import can_resize, is_moment
 from pyutils._core.nested import KeyPath, leaves_by_path, map_by_path
 from pyutils._core.sharding import is_dtensor
-from pyutils._core.torch_compat import runs_step_hooks, tensor_version
+from pyutils._core.torch_compat import dtensor_locals, runs_step_hooks, tensor_version
 from pyutils._core.wrappers import strip_prefixes
 
 Shapes = Sequence[tuple[int, ...] | None]
@@ -194,11 +194,16 @@ def _mark_applied(optimizer: Optimizer, *_: object) -> None:
         _steps[optimizer] = _steps.get(optimizer, 0) + 1
         for param in parameters(optimizer):
             if (gradient := param.grad) is not None:
-                setattr(gradient, _APPLIED, tensor_version(gradient))
+                setattr(gradient, _APPLIED, _writes_to(gradient))
 
 
 def _was_applied(gradient: Tensor) -> bool:
-    return getattr(gradient, _APPLIED, None) == tensor_version(gradient)
+    return getattr(gradient, _APPLIED, None) == _writes_to(gradient)
+
+
+def _writes_to(gradient: Tensor) -> int:
+    # FSDP2 accumulates into the shard, which the DTensor's own counter does not see.
+    return sum(map(tensor_version, (gradient, *dtensor_locals([gradient]))))
 
 
 def is_zero(item: object) -> bool:

@@ -125,6 +125,11 @@ def autograd_would_notice_overwrite(tensor: Tensor) -> bool:
     return True
 
 
+def own_child(module: nn.Module, name: str) -> Any:
+    """Unlike `own_children`, dynamo can trace this."""
+    return module._modules[name]
+
+
 def count_hooks(module: nn.Module) -> int:
     """How many hooks a call of ``module`` may run beside its ``forward``."""
     return sum([len(getattr(module, table)) for table in _HOOK_TABLES])

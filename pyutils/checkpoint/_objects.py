@@ -399,7 +399,8 @@ class Loader(Stateful):
             (loader.generator, saved.own.generators.get(self.name)),
             (getattr(shuffler, "generator", None), notes.get("generator")),
         ]
-        _hide_draws_of_next_iterator(loader, generators)
+        is_used_up = shuffler is not None and progress == len(loader)
+        _hide_draws_of_next_iterator(loader, generators, is_used_up)
 
     def _shuffler(self) -> Any:
         """Return the sampler if it draws its order at random and has no state to show for it."""
@@ -410,7 +411,7 @@ class Loader(Stateful):
         return None if _has_state(sampler) else sampler
 
 
-def _hide_draws_of_next_iterator(loader: Any, generators: list[tuple[Any, Any]]) -> None:
+def _hide_draws_of_next_iterator(loader: Any, generators: list[Any], is_used_up: bool) -> None:
     """Making an iterator draws a seed, which the interrupted run had done before it saved.
 
     Drawing again would shift every later dropout mask. The iterator cannot simply be made now,
@@ -422,10 +423,12 @@ def _hide_draws_of_next_iterator(loader: Any, generators: list[tuple[Any, Any]])
         random_state = get_random_state()
         try:
             iterator = getattr(loader, torch_compat.MAKE_ITERATOR)()
-            if getattr(iterator, torch_compat.ITERATOR_FINISHED, False):
-                # Else StatefulDistributedSampler applies this position to the next epoch, which
-                # is then empty.
+            is_finished = getattr(iterator, torch_compat.ITERATOR_FINISHED, False)
+            if is_finished or is_used_up:
+                # Else a sampler with no state draws when it is wound forward, and
+                # StatefulDistributedSampler applies this position to the next epoch.
                 next(iterator, None)
+                setattr(iterator, torch_compat.ITERATOR_FINISHED, is_finished)
             return iterator
         finally:
             set_random_state(random_state)

@@ -40,12 +40,12 @@ class Save:
         """
         on_gpus = self._worth_sharing(_tensors.is_on_gpu)
         tensors = [item for name in sorted(names) for item in on_gpus.items() if item[0][0] == name]
-        shared = []
+        shared, buffer = [], tensors[0][1].new_empty(_BROADCAST_SIZE, dtype=torch.uint8)
         for path, tensor in tensors:
             is_equal = ranks.rank > 0
             for part in _tensors.as_bytes(tensor).split(_BROADCAST_SIZE):
-                own = part.to(tensors[0][1].device)
-                first = torch.empty_like(own) if ranks.rank > 0 else own
+                own = part.to(buffer.device)
+                first = buffer[: len(own)] if ranks.rank > 0 else own
                 dist.broadcast(first, group=ranks.group, group_src=0)
                 is_equal = is_equal and torch.equal(first, own)
             shared += [path] * is_equal

@@ -15,3 +15,16 @@ def find_caller(*class_names: str) -> Any:
             if type(caller).__name__ in class_names:
                 return caller
     return None
+
+
+def take_state_from_lightning(loader: object) -> Any:
+    """Lightning loads no loader's state if it takes the checkpoint for the end of an epoch."""
+    loop = find_caller("_FitLoop")
+    states = getattr(loop, "_combined_loader_states_to_load", None)
+    if states and loop._combined_loader is not None:
+        stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "state_dict")]
+        if loader in stateful and len(stateful) == len(states):
+            index = stateful.index(loader)
+            state, states[index] = states[index], None
+            return state
+    return None

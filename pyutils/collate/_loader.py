@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from pyutils.collate._callers import find_caller
+from pyutils.collate._callers import find_caller, take_state_from_lightning
 from pyutils.collate._collate import collate
 from pyutils.collate._fields import ALL, Field
 from pyutils.collate._layout import as_count
@@ -46,6 +46,8 @@ class TokenLoader:
         >>> sorted(tuple(batch["input_ids"].shape) for batch in loader), loader.epoch
         ([(2, 4), (2, 8)], 1)
     """
+
+    batch_sampler = None  # Lightning reads it from any loader that has a sampler.
 
     def __init__(
         self,
@@ -99,6 +101,8 @@ class TokenLoader:
     def __iter__(self) -> Iterator[Any]:
         if find_caller("_EvaluationLoop", "_PredictionLoop"):
             self._batches.rewind()  # Lightning's sanity check leaves a pass unfinished
+        elif state := take_state_from_lightning(self):
+            self.load_state_dict(state)
         return iter(self._batches)
 
     def state_dict(self) -> dict[str, Any]:

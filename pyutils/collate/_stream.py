@@ -4,6 +4,7 @@ A worker's cursor holds the source's state from before its window, and the batch
 from it. The ranks exchange cursors at each step, so they end together and have one state.
 """
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -104,7 +105,8 @@ class _Reader(IterableDataset):
             keeps_loaded_state = is_from_datasets(source, "IterableDataset")
             start = {} if keeps_loaded_state else copy.deepcopy(source.state_dict())
             source.load_state_dict(copy.deepcopy(saved["source"]))
-            windows = from_saved(self._read(worker, saved["window"], saved["first"]))
+            with contextlib.suppress(LookupError):  # datasets cannot load a shuffled worker's state
+                windows = from_saved(self._read(worker, saved["window"], saved["first"]))
             if keeps_loaded_state or not windows:
                 source.load_state_dict(start)
         # No state, or one that leaves samples out, as that of a shuffle buffer does.

@@ -69,7 +69,7 @@ def overwrite(*copies: tuple[Mapping[str, Tensor], Mapping[str, Tensor]]) -> Non
     for _, destination, source in pairs:
         destination, source = local_shards(destination, source)
         # Through `data`, so that a graph built before `apply` can run backward after `restore`.
-        destination.data.copy_(source)
+        destination.data.copy_(source.to(destination.device))
     # Autocast would go on using its casts of the old values.
     torch.clear_autocast_cache()
 

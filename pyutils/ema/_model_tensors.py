@@ -17,6 +17,7 @@ from pyutils._core.torch_compat import (
     gathered_groups,
     non_persistent_buffers,
     own_buffers,
+    own_child,
     own_children,
     own_parameters,
 )
@@ -139,7 +140,7 @@ class Route:
 def _locate(model: nn.Module, name: str) -> tuple[nn.Module, str]:
     *path, key = name.split(".")
     for part in path:
-        model = own_children(model)[part]
+        model = own_child(model, part)
     return model, key
 
 

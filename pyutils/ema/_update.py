@@ -38,8 +38,9 @@ def ema_update_(averages: Weights, tensors: Weights, decay: float | Tensor) -> N
     averages, tensors = _pair_up(averages, tensors)
     decay = check_decay(decay)
     decays = decay.reshape(1) if isinstance(decay, Tensor) else (decay,)
-    if torch_compat.is_eager():
+    if not torch.compiler.is_compiling():
         averages, tensors = _reshard(averages, tensors)
+    if torch_compat.is_eager():
         plan = _plans.get(_key(averages))  # type: ignore[arg-type]
         is_precise = plan and not any(_stalls(dtype, decay) for dtype in plan.dtypes)
         if plan and is_precise and plan.try_update(averages, tensors, decays):

@@ -30,9 +30,10 @@ class EMACallback(Callback):
     as ``state_dict`` and the trained weights as ``current_model_state``.
 
     Args:
-        decay: As in ``EMA``, like the other options.
+        decay, **ema_options: As in ``EMA``.
 
     Example:
+        >>> from pyutils.integrations.lightning import EMACallback
         >>> from lightning import Trainer
         >>> trainer = Trainer(callbacks=[EMACallback(0.999)], logger=False)
     """

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from pyutils._core.checks import check_number
 from pyutils.loss import _arguments as checks
+from pyutils.ops.autograd import has_derivative
 from pyutils.ops.distillation import distillation
 from pyutils.ops.distillation_fallback import DistillationOptions
 from pyutils.ops.logits import reduce
@@ -62,8 +63,7 @@ def distillation_loss(
     how = checks.check_reduction(reduction)
     weights = checks.check_weights(None, token_weight, normalizer, input, rows, classes, how)
     weight = weights.tokens
-    # A weight that is being learned has a gradient even while it is 0.
-    skips = None if weight is None or weight.requires_grad else weight
+    skips = None if weight is None or has_derivative(weight) else weight
     losses = distillation(input, teacher.detach(), skips, options)
     return reduce(losses, torch.ones_like(losses), weights, how)
 

@@ -34,9 +34,13 @@ def cross_entropy(
     dtype: torch.dtype | None = None,
     inplace_backward: bool = False,
 ) -> Tensor:
-    """``torch.nn.functional.cross_entropy`` in one pass each way, with these additions.
+    """``torch.nn.functional.cross_entropy`` in one pass each way, with more options.
 
     Args:
+        input: The logits.
+        target: int64 or int32 class indices, or probabilities shaped like ``input``. Where the
+            indices or the rows are flat, only their counts need to agree.
+        weight, size_average, ignore_index, reduce, reduction, label_smoothing: As in torch.
         class_dim: The dimension of ``input`` that holds the classes.
         token_weight: Scales each row's loss and its share of the mean. A row at 0 is skipped.
         normalizer: Replaces the mean's denominator. If it is 0 and no row counts, the loss is 0.
@@ -139,6 +143,7 @@ def token_stats(
     """Log-probabilities, entropy and prediction from one pass over logits whose classes are last.
 
     Args:
+        input: The logits, which may hold ``-inf``.
         target: One id for each row, or K of them in a last dimension.
         temperature: Divides the logits, after any softcap.
         softcap: Replaces the logits with ``softcap * tanh(logits / softcap)``.

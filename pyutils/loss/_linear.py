@@ -11,6 +11,7 @@ from pyutils.loss import _distillation, _sharded
 from pyutils.loss._arguments import TokenStats
 from pyutils.loss._shards import replicated_like
 from pyutils.ops import linear_losses
+from pyutils.ops.autograd import has_derivative
 from pyutils.ops.cross_entropy_fallback import counted_rows, mean_shares
 from pyutils.ops.linear import Tokens
 from pyutils.ops.linear_chunks import ChunkPlan, Layer
@@ -38,12 +39,16 @@ def linear_cross_entropy(
 ) -> Tensor:
     """The ``cross_entropy`` of ``F.linear(input, linear_weight, linear_bias)``, classes last.
 
-    ``target`` holds class indices. The other options are those of ``cross_entropy``.
-
     Args:
+        input: The hidden states, with their width last.
+        linear_weight: The head's weight, of shape ``(classes, width)``.
+        target: One class index for each token.
+        linear_bias: The head's bias.
         chunk_size: The most tokens whose logits are held at a time.
         drop_ignored: Whether to leave ignored tokens out of the matmuls, for which the host waits
             for the device once. By default, only on the CPU.
+        weight, ignore_index, reduction, label_smoothing: As in ``cross_entropy``.
+        token_weight, normalizer, z_loss, softcap, skip_masked, dtype: Likewise.
 
     Returns:
         The loss, or with ``reduction="none"`` that of each token.
@@ -99,7 +104,8 @@ def linear_token_stats(
     """The ``token_stats`` of ``F.linear(input, linear_weight, linear_bias)``.
 
     Args:
-        chunk_size: As in ``linear_cross_entropy``, and so is ``drop_ignored``.
+        input, linear_weight, linear_bias, chunk_size, drop_ignored: As in ``linear_cross_entropy``.
+        target, temperature, softcap, ignore_index: As in ``token_stats``.
 
     Returns:
         The named tuple ``(log_prob, entropy, prediction)``.
@@ -146,12 +152,15 @@ def linear_distillation_loss(
     normalizer: float | Tensor | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """The ``distillation_loss`` of a student's and a teacher's linear heads, with its options.
+    """The ``distillation_loss`` of a student's and a teacher's linear heads.
 
     Args:
         teacher_input: Has the tokens of ``input``, in any width and dtype. It gets no gradient.
         teacher_weight: Has the classes of ``linear_weight``. It gets no gradient.
-        chunk_size: As in ``linear_cross_entropy``, and so is ``drop_ignored``.
+        teacher_bias: The bias of the teacher's head.
+        input, linear_weight, linear_bias, chunk_size, drop_ignored: As in ``linear_cross_entropy``.
+        beta, temperature, teacher_temperature, softcap: As in ``distillation_loss``.
+        teacher_softcap, token_weight, normalizer, reduction: Likewise.
 
     Returns:
         The loss in float32, or in float64 if the student is.
@@ -186,7 +195,7 @@ def linear_distillation_loss(
         )
     weights = checks.check_weights(None, token_weight, normalizer, input, rows, classes, how)
     shares = input.new_ones(rows, dtype=accumulator(layer.input.dtype))
-    is_fixed = weights.tokens is not None and not weights.tokens.requires_grad
+    is_fixed = weights.tokens is not None and not has_derivative(weights.tokens)
     counted = weighted(shares, weights.tokens if is_fixed else None) != 0
     teacher = Layer._make(None if tensor is None else tensor.detach() for tensor in teacher)
     tokens = Tokens(counted * shares, counted)

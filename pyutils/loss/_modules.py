@@ -17,7 +17,18 @@ def _check_settings(weight: Tensor | None, inplace_backward: bool) -> None:
 
 
 class CrossEntropyLoss(nn.CrossEntropyLoss):
-    """``nn.CrossEntropyLoss`` on the fused kernels, with the keywords of ``cross_entropy``."""
+    """``nn.CrossEntropyLoss`` on the fused kernels, with torch's attributes and state dict.
+
+    Its ``forward`` also takes the ``token_weight`` and ``normalizer`` of ``cross_entropy``.
+
+    Args:
+        weight, size_average, ignore_index, reduce, reduction, label_smoothing: As in torch.
+        class_dim, z_loss, softcap, skip_masked, dtype, inplace_backward: As in ``cross_entropy``.
+
+    Example:
+        >>> pyutils.CrossEntropyLoss(class_dim=-1)(torch.zeros(2, 3, 10), torch.ones(2, 3).long())
+        tensor(2.3026)
+    """
 
     def __init__(
         self,
@@ -74,7 +85,19 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
 
 
 class LabelSmoothingCrossEntropy(nn.Module):
-    """``cross_entropy`` as a module, for logits whose last dimension holds the classes."""
+    """``cross_entropy`` as a module, for logits whose last dimension holds the classes.
+
+    Its state dict is empty, and its ``forward`` also takes ``token_weight`` and ``normalizer``.
+
+    Args:
+        smoothing: The label smoothing, in [0, 1). It can be assigned later.
+        weight, ignore_index, reduction, z_loss, softcap: As in ``cross_entropy``.
+        skip_masked, dtype, inplace_backward: Likewise.
+
+    Example:
+        >>> pyutils.LabelSmoothingCrossEntropy(0.1)(torch.tensor([[1.0, 2, 3]]), torch.tensor([2]))
+        tensor(0.5076)
+    """
 
     weight: Tensor | None
     skip_masked = False  # for modules that were saved before it existed

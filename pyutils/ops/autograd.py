@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from pyutils._core import torch_compat
 from pyutils.ops.native import library
@@ -30,6 +31,11 @@ def register(
 def is_learned(*tensors: Tensor | None) -> bool:
     """Whether any of them is to get a gradient."""
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def has_derivative(tensor: Tensor) -> bool:
+    """In either mode. Such a weight has a gradient even while it is 0, so its row must count."""
+    return tensor.requires_grad or unpack_dual(tensor).tangent is not None
 
 
 def is_ordinary(*tensors: Tensor | None) -> bool:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyutils.ops.autograd import is_learned, is_ordinary, savable
+from pyutils.ops.autograd import has_derivative, is_learned, is_ordinary, savable
 from pyutils.ops.logits import Weights, accumulator, apply_softcap, as_indices, reduce, weighted
 
 REDUCTIONS = ("none", "mean", "sum")  # in the order of their codes
@@ -32,8 +32,7 @@ def _not_ignored(target: Tensor, options: Options) -> Tensor:
 
 def counted_rows(target: Tensor, weights: Weights, options: Options) -> Tensor:
     counted, tokens = _not_ignored(target, options), weights.tokens
-    # A weight that is being learned has a gradient even while it is 0.
-    return counted if tokens is None or tokens.requires_grad else counted & (tokens != 0)
+    return counted if tokens is None or has_derivative(tokens) else counted & (tokens != 0)
 
 
 def mean_shares(target: Tensor, weights: Weights, options: Options, dtype: torch.dtype) -> Tensor:

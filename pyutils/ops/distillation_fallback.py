@@ -36,7 +36,9 @@ def differentiate(
 
 def _log_probs(capped: Tensor, temperature: float) -> Tensor:
     # Subtracting first keeps the digits of logits that are far from zero.
-    return ((capped - capped.detach().amax(-1, keepdim=True)) / temperature).log_softmax(-1)
+    scaled = (capped - capped.detach().amax(-1, keepdim=True)) / temperature
+    # `log_softmax` adds up a long row less accurately than `sum` does.
+    return scaled - scaled.exp().sum(-1, keepdim=True).log()
 
 
 def _times(probs: Tensor, log_ratio: Tensor) -> Tensor:

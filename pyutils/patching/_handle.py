@@ -78,8 +78,6 @@ def patch() -> PatchHandle:
 
 
 def _patch_worker(shared: Any) -> PatchHandle:
-    if (
-        PatchHandle.installed is not None
-    ):  # The script's own call, made when the worker imported it.
+    if PatchHandle.installed is not None:  # by the script, when the worker imported it
         PatchHandle.installed.remove()
     return PatchHandle(_report.WorkerLog(shared.detach()))

@@ -44,6 +44,7 @@ def write(directory, shard=True):
     logits = objects["model"](torch.tensor([1.0, 2.0]))
     (logits @ torch.tensor([-4.0, -8.0, -12.0])).backward()
     objects["optim"].step()
+    objects["optim"].zero_grad()
     objects["ema"].update()
     objects["meter"].update(10 + rank)
     objects["logger"].update(loss=20 + rank)

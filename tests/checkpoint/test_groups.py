@@ -8,6 +8,7 @@ import time
 import warnings
 import zlib
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -57,6 +58,7 @@ def check_only_rank_zero_copies_what_gpus_share(directory):
     state = torch.ones(1 << 20)
     with (
         cpu_as_gpu(),
+        mock.patch("pyutils.checkpoint._saving._BROADCAST_SIZE", state.nbytes // 64),
         Checkpointer(directory, {"box": Box(state)}, background=True) as checkpointer,
     ):
         copies = extra_peak_bytes(lambda: checkpointer.save(1)) / state.nbytes

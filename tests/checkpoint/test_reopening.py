@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -96,9 +97,9 @@ class TestFoldersWithNoRecord:
                 ask()
         assert Run(tmp_path, best="max").restore("best") == 7
 
-    @pytest.mark.filterwarnings("ignore:.*was saved by 2 ranks")
     @pytest.mark.parametrize("options", [{}, {"keep": 1}], ids=str)
     def test_released_folders_take_further_saves(self, tmp_path, options):
+        warnings.filterwarnings("ignore", ".*was saved by 2 ranks")
         folders = [path.parents[1] for path in RELEASED.glob("*/save-000004-step-4/manifest.json")]
         folders += Path(__file__).with_name("format-1").iterdir()
         assert len(folders) >= 6

@@ -19,7 +19,7 @@ import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from torch import nn
 
 from pyutils import Checkpointer, DamagedCheckpointError, export_weights
@@ -38,6 +38,8 @@ OPTIONS = st.fixed_dictionaries(
 DEFAULTS = {"keep": 3, "keep_every": None, "best": "min"}
 PRETRAINED = {"a": -1.0, "b": -2.0}
 METRICS = st.sampled_from([None, 0.0, 1.0, 2.0])
+# Draws must not depend on the folder: a fault may hit another call when a history is replayed.
+INDICES = st.integers(0, 11)
 MARKER = torch.tensor([7.0] * 4)
 
 
@@ -114,10 +116,10 @@ class History(RuleBasedStateMachine):
         self.reopen(options, new_process=True)
         self.step = 0
 
-    @precondition(lambda self: self.records)
     @rule(name=st.sampled_from(list(PRETRAINED)), then_freeze=st.booleans())
     def train(self, name, then_freeze):
-        self.layers[name].requires_grad_(not then_freeze).data.fill_(len(self.identity))
+        if self.records:  # What an empty folder starts with counts as pretrained.
+            self.layers[name].requires_grad_(not then_freeze).data.fill_(len(self.identity))
 
     @rule(prefix=st.sampled_from(["first", "second"]))
     def rename(self, prefix):
@@ -155,22 +157,21 @@ class History(RuleBasedStateMachine):
             assert survivors == set(self.records)
         self.records = [r for r in [*self.records, new] if r in survivors]
 
-    @precondition(lambda self: self.records)
-    @rule(data=st.data(), name=st.sampled_from(["rank-0.pt", "manifest.json"]))
-    def damage(self, data, name):
-        record = data.draw(st.sampled_from(self.records))
-        if record.damage is None:
+    @rule(index=INDICES, name=st.sampled_from(["rank-0.pt", "manifest.json"]))
+    def damage(self, index, name):
+        if self.records and (record := self.records[index % len(self.records)]).damage is None:
             path = record.path / name
             flip_bit(path, max(path.read_bytes().find(MARKER.numpy().tobytes()), 5))
             record.damage = name
 
     @rule(
-        data=st.data(),
+        index=INDICES,
         read_error_at=st.none() | st.integers(0, 25),
         error=st.sampled_from([errno.EIO, errno.ENOENT]),
     )
-    def restore_or_go_back(self, data, read_error_at, error):
-        which = data.draw(st.sampled_from([None, "best", *(r.step for r in self.records)]))
+    def restore_or_go_back(self, index, read_error_at, error):
+        choices = [None, "best", *(r.step for r in self.records)]
+        which = choices[index % len(choices)]
         if which == "best":
             unknown = [r for r in self.records if r.damage == "manifest.json"]
             known = [r for r in self.records if r not in unknown]

@@ -212,6 +212,7 @@ def train(launch):
 
 def _as_launched(function, *args):
     warnings.simplefilter("error", pyutils.PyutilsWarning)
+    warnings.filterwarnings("ignore", ".*was saved by 2 ranks")
     os.environ["LOCAL_WORLD_SIZE"] = os.environ["WORLD_SIZE"]
     if os.environ["WORLD_SIZE"] == "1":
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):

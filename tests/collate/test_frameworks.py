@@ -66,6 +66,7 @@ def step_error(folder, name, pack, fused):
     loss.backward()
 
     options = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "num_train_epochs": 1}
+    options["logging_steps"] = 1  # which takes the mean of the ranks' losses
     trainer = runs.make_trainer(model, samples, folder, gradient_accumulation_steps=9, **options)
     if fused:
         fuse_loss(model)
@@ -121,7 +122,7 @@ def test_what_trainer_cannot_do_right_is_refused(tmp_path):
     def make(**options):
         return runs.make_trainer(make_model("gpt2"), corpora.samples(4), tmp_path, **options)
 
-    make(max_steps=1, save_strategy="steps").train()
+    make(max_steps=1, save_strategy="steps", per_device_train_batch_size=1).train()
     batch_by_tokens(trainer := make(max_steps=2), BUDGET)
     with pytest.raises(ValueError, match="saved without batch_by_tokens"):
         trainer.train(resume_from_checkpoint=True)

@@ -100,7 +100,9 @@ def test_resuming_anywhere_at_other_world_sizes(plan, launches, data):
         for sampler in samplers * count:
             sampler.step()
         seen.update(indices_in(indices_in(steps[:count])))
-        state, previous, rest = samplers[0].state_dict(), group, steps[count:]
+        state = samplers[0].state_dict()
+        if count:  # A launch that takes no batch deals nothing out again.
+            previous, rest = group, steps[count:]
         assert all(sampler.state_dict() == state for sampler in samplers)
     assert seen == everything
     assert list(samplers[0]) == list(at_epoch(make_ranks(plan, group)[0], 1))

@@ -70,7 +70,7 @@ def test_the_fit_equals_the_dense_solution(time, noise):
     shares, error = fit(times, widths, time, 0.15, noise)
     assert_close(torch.tensor(shares).double().flatten(), exact, atol=1e-5, rtol=1e-5)
     assert error == pytest.approx(
-        ((exact @ (between @ exact - 2 * against) + own) / own).sqrt(), 1e-4
+        ((exact @ (between @ exact - 2 * against) + own) / own).sqrt().item(), 1e-4
     )
 
 

@@ -16,7 +16,8 @@ def run(*arguments):
     if "couldn't connect" in result.stderr and not os.environ.get("CI"):
         pytest.skip("needs the Hugging Face hub")
     assert result.returncode == 0, result.stderr
-    assert len(losses := losses_in(result.stdout)) == 2
+    losses = losses_in(result.stdout)
+    assert len(losses) == 2
     return losses, result.stderr
 
 

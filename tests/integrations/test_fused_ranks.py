@@ -71,7 +71,7 @@ def check_everything(folder):
     check_trainer(folder, None)
     check_trainer(folder, mesh, tie_word_embeddings=False)
     check_trainer(folder, mesh, tie_word_embeddings=True)
-    check_trainer(folder, mesh, model_type="t5", auto=transformers.AutoModelForSeq2SeqLM)
+    check_trainer(folder, mesh, model_type="distilbert", auto=transformers.AutoModelForMaskedLM)
 
 
 @pytest.mark.slow

@@ -63,15 +63,6 @@ def test_a_fused_run_equals_the_stock_run(tmp_path, smoothing):
     torch.testing.assert_close(weights(fused.model), weights(stock.model))
 
 
-def test_trainers_own_smoothing_is_right_and_warns(tmp_path):
-    stock, fused = (make_trainer(tmp_path, label_smoothing_factor=0.1) for _ in range(2))
-    stock.train()
-    fuse_loss(fused.model)
-    with pytest.warns(UserWarning, match=r"use fuse_loss\(model, label_smoothing"):
-        fused.train()
-    assert logged(fused) == logged(stock)
-
-
 def test_averages_each_optimizer_step_and_evaluates_the_average(tmp_path):
     plain = make_trainer(tmp_path)
     plain.train()
@@ -164,6 +155,8 @@ def test_save_model_writes_the_model_that_was_scored_and_keeps_the_trained_weigh
     assert not (tmp_path / "averaged" / "ema.pt").exists()
 
     resumed, again, later = with_ema(tmp_path / "resumed", max_steps=1)
+    state = transformers.TrainerState(train_batch_size=2)
+    state.save_to_json(tmp_path / "final" / "trainer_state.json")
     resumed.train(str(tmp_path / "final"))
     assert_equal(later[0], history[-1])
     torch.testing.assert_close(again.ema.shadow, average_of([*history, later[1]], DECAY))

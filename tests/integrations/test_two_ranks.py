@@ -19,16 +19,6 @@ from tests.integrations import lightning_runs, trainers
 from tests.integrations.tiny import assert_same_step, batch, step, tiny_model
 
 
-def check_fused_trainer(folder):
-    stock, fused = trainers.make_trainer(folder), trainers.make_trainer(folder)
-    fuse_loss(fused.model)
-    stock.train()
-    fused.train()
-    assert isinstance(fused.model_wrapped, torch.nn.parallel.DistributedDataParallel)
-    assert trainers.logged(fused) == pytest.approx(trainers.logged(stock), rel=1e-5)
-    torch.testing.assert_close(trainers.weights(fused.model), trainers.weights(stock.model))
-
-
 def check_ema_callback(folder):
     def start(name):
         every = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps"}
@@ -75,13 +65,9 @@ def check_fsdp2(fuse_first, head_on_its_own):
     handle = fuse_loss(model) if fuse_first else None
     shard(model)
     handle = handle or fuse_loss(model)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        whole_step(model)
-        actual = whole_step(model)
-    assert_same_step(actual, expected)
-    assert (actual.logits is not None) == head_on_its_own
-    assert sum("fuse_loss" in str(warning.message) for warning in caught) == head_on_its_own
+    whole_step(model)
+    assert_same_step(actual := whole_step(model), expected)
+    assert actual.logits is None
     handle.remove()
     assert torch.equal(whole_step(model).logits, expected.logits)
 
@@ -119,10 +105,9 @@ def check_ema_under_fsdp2(folder):
 
 def check_everything(folder):
     os.environ["LOCAL_WORLD_SIZE"] = "2"
+    warnings.filterwarnings("error", "fuse_loss")
     for options in [(True, False), (False, False), (True, True)]:
         check_fsdp2(*options)
-    warnings.filterwarnings("error", "fuse_loss")
-    check_fused_trainer(folder)
     check_ema_callback(folder)
     check_ema_under_fsdp2(folder / "sharded")
     return check_lightning(folder / "lightning")

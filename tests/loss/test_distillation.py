@@ -86,7 +86,7 @@ def test_a_large_vocabulary(device, backend, beta):
     student, teacher = 3 * torch.randn(2, 3, 128256, device=device)
     results = loss_and_grads(row_losses, [student], teacher, beta=beta)
     for result, exact in zip(results, in_float64(student, teacher, beta=beta), strict=True):
-        assert_rounded(result, exact, torch.float32, 256 if backend == "python" else 32)
+        assert_rounded(result, exact, torch.float32, 32)
 
 
 @each_beta

@@ -4,6 +4,7 @@ import copy
 import io
 import types
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -302,7 +303,9 @@ def test_a_function_of_logits_that_were_changed_in_place_is_refused():
 
 
 def matmul_flops(run):
-    with FlopCounterMode(display=False) as counter:
+    counter = FlopCounterMode(display=False)
+    counter.mod_tracker = mock.MagicMock(parents={"Global"})  # whose hooks would read the logits
+    with counter:
         run()
     return counter.get_total_flops()
 

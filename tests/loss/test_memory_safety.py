@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from pyutils import cross_entropy, token_stats
+from support.memory import against_a_fence
 from tests.loss.reference import DTYPES, loss_and_grads, stats_and_grads
-from tests.test_memory_safety import against_a_fence
 
 
 @pytest.mark.parametrize("side", ["start", "end"])

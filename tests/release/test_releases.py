@@ -33,7 +33,9 @@ def breaks(old, new):
         new_index, new_kind, new_default = current.pop(name, (None, None, None))
         reachable = new_kind == kind or (new_kind == POSITIONAL[1] and "VAR" not in kind)
         moved = kind in POSITIONAL and new_index != index
-        if not reachable or moved or default not in (None, new_default):
+        # A Checkpointer's `...` follows the folder's record, which starts with the old default.
+        is_same = default in (None, new_default) or new_default == "Ellipsis"
+        if not (reachable and is_same) or moved:
             broken.append(name)
     return broken + [n for n, (_, kind, d) in current.items() if d is None and "VAR" not in kind]
 

@@ -31,9 +31,10 @@ class EMACallback(TrainerCallback):
 
     Args:
         trainer: The one that this callback is then added to.
-        decay: As in ``EMA``, like the other options.
+        decay, **ema_options: As in ``EMA``.
 
     Example:
+        >>> from pyutils.integrations.hf import EMACallback
         >>> from transformers import Trainer, TrainingArguments
         >>> trainer = Trainer(nn.Linear(2, 2), TrainingArguments("run", report_to=[]))
         >>> trainer.add_callback(EMACallback(trainer, 0.999))
