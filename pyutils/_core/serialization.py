@@ -222,7 +222,7 @@ def _checking_crcs(path: StrPath, loading: _Reader) -> Iterator[None]:
     with _open_to_read(path) as second, ThreadPoolExecutor(1) as pool:
         # A writer may have replaced the file since it was first opened.
         is_same = os.path.sameopenfile(second.raw.fileno(), loading.raw.fileno())
-        archive = zipfile.ZipFile(second if is_same else loading)  # type: ignore[call-overload]
+        archive = zipfile.ZipFile(second if is_same else loading)  # type: ignore[arg-type]
         # After set_crc32_options(False), torch writes 0 for every CRC.
         has_crcs = any(record.CRC for record in archive.filelist)
         first: list[zipfile.ZipInfo] = []

@@ -74,7 +74,7 @@ class SignalFlag:
 
         ``worker_init_fn`` comes too late: a spawned worker first spends seconds on its imports.
         """
-        target = getattr(process, "_target", None)
+        target: Any = getattr(process, "_target", None)
         if getattr(target, "__name__", None) != WORKER_LOOP or os.getpid() != self._pid:
             return start(process)
         process._target = functools.partial(_run_worker, self.worker_init_fn(), target)

@@ -120,7 +120,7 @@ def make_fields(options: Options) -> Fields:
                 raise ValueError(f"masks cannot apply to the concatenated {name_field(path)}")
             if option == "masks" and not isinstance(new_key, int):
                 # A mask that the samples bring has to stay in step with its field.
-                layout = fields[path].layout._replace(**{"dim": 0, "dtype": None} | own[new_path])
+                layout = fields[path].layout._replace(dim=0, dtype=None)._replace(**own[new_path])
                 padding = paddings.get(new_path, ZERO)
                 fields[new_path] = fields[new_path]._replace(layout=layout, padding=padding)
     return dict(fields)

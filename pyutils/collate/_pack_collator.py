@@ -137,7 +137,8 @@ class PackCollator:
         try:  # before the cast to int64, which takes memory
             count = sum(map(Tensor.numel if type(rows[0]) is Tensor else len, rows))
         except TypeError:
-            count = sum(len(r) for r in rows if isinstance(r, list) or getattr(r, "ndim", 0))
+            sized = [r for r in rows if isinstance(r, list) or getattr(r, "ndim", 0) > 0]
+            count = sum(map(len, sized))
         if (count := round_up(count, self._row.multiple_of)) > _MAX_TOKENS:
             raise ValueError(f"a packed batch needs 1 to {_MAX_TOKENS} tokens, got {count}")
         column = joiner.read(rows, self._token_row, padding, (key,))

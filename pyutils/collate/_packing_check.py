@@ -1,5 +1,7 @@
 """Finds out whether a language model keeps packed samples apart."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -14,8 +16,8 @@ def check_packing(model: nn.Module, vocabulary: int, device: torch.device) -> No
     sample, neighbour, other = ids.to(device)
 
     def outputs(*rows: Tensor) -> Tensor:
-        inputs = PackCollator(labels=None)(rows) if len(rows) > 1 else {"input_ids": rows[0][None]}
-        out = model(**inputs)
+        packed: Any = PackCollator(labels=None)(rows)
+        out = model(**packed) if len(rows) > 1 else model(input_ids=rows[0][None])
         out = out if isinstance(out, Tensor) else out[0]
         if out.shape[:2] != (1, 8 * len(rows)):
             raise ValueError(f"its output has the shape {tuple(out.shape)}, not a row per token")

@@ -117,6 +117,7 @@ class TokenBatchSampler(Sampler[list[int]]):
     _count: int | None = None  # of the batches of all ranks in any epoch
     _is_stepped = False
     _was_loaded = False
+    _was_run_through = False
 
     def __init__(
         self,

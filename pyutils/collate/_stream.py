@@ -131,10 +131,11 @@ class Stream:
     """What `TokenLoader` does for an iterable dataset."""
 
     def __init__(self, source: Any, settings: Settings, window: int, options: Any) -> None:
-        self._reader = functools.partial(_Reader, *source, settings, window)
+        dataset, measure, collate = source
+        self._reader = functools.partial(_Reader, dataset, measure, collate, settings, window)
         self._settings, self._window = settings, window
         self._options = options | {"persistent_workers": False}  # each pass has other cursors
-        self._group: ranks.Group = None
+        self._group: Any = None
         self._begin(0, [])
 
     def _begin(self, epoch: int, position: Position) -> None:

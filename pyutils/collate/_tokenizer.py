@@ -65,7 +65,8 @@ def read_tokenizer(tokenizer: Any) -> dict[str, Any]:
 
 class TokenizerFields:
     def __init__(self, tokenizer: dict[str, Any], options: Options) -> None:
-        self._tokenizer, self._options = tokenizer, {"strict": {ALL: False}} | options
+        self._tokenizer = tokenizer
+        self._options: Options = {"strict": {ALL: False}, **options}
         self._is_by_key = any(set(options.get(name, ())) - {ALL} for name in _TOKEN_OPTIONS)
         self._known: dict[Hashable, Fields] = {}
 

@@ -193,7 +193,8 @@ class EMA(Tracker):
         While the average is applied it has the trained weights too, as ``trained``.
         """
         decay = self.decay if isinstance(self.decay, Tensor) else float(self.decay)
-        state = {"decay": decay, "shadow": dict(self.shadow), "num_updates": self.num_updates}
+        state: dict[str, Any] = {"decay": decay, "shadow": dict(self.shadow)}
+        state["num_updates"] = self.num_updates
         warmup: object = self._warmup
         if callable(warmup):  # It cannot be stored, but its last result can tell it from another.
             warmup = warmup_cap(warmup, max(1, self.num_updates - self._start_step))

@@ -100,7 +100,7 @@ def add(
     present = list_snapshots(directory)
     previous = peek(present[max(present)]) if present else {}
     known = previous["untracked"] if previous.get("format") == FORMAT else {}
-    header = {"format": FORMAT, "time": history[-1].time}
+    header: dict[str, Any] = {"format": FORMAT, "time": history[-1].time}
     header["untracked"] = _write_untracked(directory, untracked, known)
     _set_aside(directory, sorted(present.keys() - set(history)))
     if absent := set(history[:-1]) - present.keys():

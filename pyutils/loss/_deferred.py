@@ -144,7 +144,7 @@ class _Defer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: HeadCall, like: Projection, function: Any, *args: Any) -> Tensor:
         ctx.call, ctx.function, ctx.args = call, function, args
-        options = {"dtype": like.dtype, "device": like.hidden.device}
+        options: Any = {"dtype": like.dtype, "device": like.hidden.device}
         return torch_compat.tensor_without_storage(DeferredLogits, like.shape, **options)
 
     @staticmethod

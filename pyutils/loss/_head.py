@@ -55,7 +55,8 @@ class Interceptor:
         path = [model]
         for part in name.split("."):
             path.append(getattr(path[-1], part))
-        self._module = head = path[-1]
+        head: Any = path[-1]
+        self._module = head
         self.classes = getattr(head, "out_features", None)
         # PEFT's `modules_to_save` wraps several copies of the layer, and calls one.
         self._layers = [module for module in head.modules() if isinstance(module, nn.Linear)]

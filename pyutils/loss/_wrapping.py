@@ -12,7 +12,7 @@ def find_fusion(model: nn.Module) -> Any:
     return next(filter(None, (vars(module).get("_fusion") for module in model.modules())), None)
 
 
-def wrap_forward(model: nn.Module, fusion: object) -> None:
+def wrap_forward(model: Any, fusion: object) -> None:
     was_fused = "_fusion" in vars(model)
     vars(model)["_fusion"] = fusion
     if was_fused:

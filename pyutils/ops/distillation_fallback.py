@@ -60,7 +60,8 @@ def _textbook(
         return _times(first.exp(), first - second).sum(-1)
     log_p, log_t = (x.clamp(min=torch.finfo(x.dtype).min) for x in (log_p, log_t))
     log_m = torch.logaddexp(log_p + math.log1p(-beta), log_t + math.log(beta))
-    return torch.lerp(*(_times(x.exp(), x - log_m).sum(-1) for x in (log_p, log_t)), beta)
+    student_kl, teacher_kl = (_times(x.exp(), x - log_m).sum(-1) for x in (log_p, log_t))
+    return torch.lerp(student_kl, teacher_kl, beta)
 
 
 def _evaluate(logits: Tensor, teacher: Tensor, options: DistillationOptions) -> list[Tensor]:

@@ -171,8 +171,8 @@ def _run(
         decay = decays[decay_index]
         decay = decay.to(device) if isinstance(decay, Tensor) else decay
         group = [averages[i] for i in positions], [tensors[i] for i in positions]
-        for batch in [group] if device == source else _fetch(*group):
-            update(*batch, decay)
+        for ours, theirs in [group] if device == source else _fetch(*group):
+            update(ours, theirs, decay)
 
 
 def _fetch(averages: list[Tensor], tensors: list[Tensor]) -> Iterator[tuple[list[Tensor], ...]]:

@@ -165,6 +165,7 @@ class LinearLoss:
         def step(rows: Rows, logits: Tensor, *frozen_logits: Tensor) -> None:
             rest = (*frozen_logits, tokens.target[rows], *options)
             upstream = [x if x is None or not x.dim() else x[rows] for x in grads]
+            found: Sequence[Tensor]
             if path == native.FALLBACK and plan.wants_gradients:
                 found = _backpropagate_(
                     lambda x: self._function(path, (), x, *rest), logits, upstream
@@ -222,6 +223,7 @@ class LinearLoss:
             outputs = self._op(*chain(*call._replace(plan=ctx.plan, grads=grads)))
             found = chunks.finish(Gradients(*outputs[self._count :]), ctx.plan)
         elif call.plan.wants_logits:
+            assert grads[0] is not None
             counted = call.tokens.counted
             found = chunks.finish_from_logits(early.logits, call.layer, counted, ctx.plan, grads[0])
         else:
