@@ -181,6 +181,16 @@ def compiling_backend(request, monkeypatch):
 
 
 @pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty home folder, and an empty working directory beside it."""
+    for name in ("home", "here"):
+        (tmp_path / name).mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path / "here")
+    return tmp_path / "home"
+
+
+@pytest.fixture
 def set_threads():
     previous = torch.get_num_threads()
     yield torch.set_num_threads

@@ -60,7 +60,6 @@ destroy_library = operator.methodcaller("_destroy")
 own_parameters = operator.attrgetter("_parameters")
 own_buffers = operator.attrgetter("_buffers")
 own_children = operator.attrgetter("_modules")
-own_forward_hooks = operator.attrgetter("_forward_hooks")
 # The attribute in which a state dict records the version of each layer.
 LAYER_VERSIONS = "_metadata"
 # The method that makes a DataLoader's iterator, and the mark of torchdata's when it is used up.

@@ -62,7 +62,7 @@ class Save:
 
         ``report`` hears why safe loading would refuse a file.
         """
-        record, shards = self.record, dict[str, torch.Tensor]()
+        record, shards = self.record, dict[str, Any]()
 
         def loads_safely(name: str) -> bool:
             try:

@@ -75,7 +75,8 @@ def make_fields(options: Options) -> Fields:
     """Check the options' values, and gather them by field."""
     options = collections.defaultdict(dict, options)
     own: dict[Any, dict[str, Any]] = collections.defaultdict(dict)
-    paddings, named = {ALL: ZERO}, {}
+    paddings: dict[Any, Padding] = {ALL: ZERO}
+    named = {}
     for option in ("padding_value", *LAYOUT_OPTIONS, "concatenate", "lengths", "masks"):
         for path, value in options[option].items():
             name = option if path is ALL else f"{option} for {name_field(path)}"

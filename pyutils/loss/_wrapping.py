@@ -22,7 +22,7 @@ def wrap_forward(model: Any, fusion: object) -> None:
         wrapper = functools.partial(call_forward, model, forward)
         model.forward = functools.update_wrapper(wrapper, forward, updated=())
     elif not hasattr(model, "_stock_class"):
-        model.__class__ = _fused_class(type(model))
+        model.__class__ = _fused_class(model.__class__)
 
 
 def unwrap_forward(model: nn.Module) -> None:

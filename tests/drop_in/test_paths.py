@@ -12,7 +12,7 @@ from pyutils._core.atomic import Replacement
 from pyutils._core.serialization import load, write_weights
 from tests.faults import names
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.usefixtures("home")]
 
 WRITERS = {
     "save_on_master": lambda path: pyutils.save_on_master(1, path),
@@ -23,15 +23,6 @@ READERS = {
     "safe_torch_load": pyutils.safe_torch_load,
     "load_checkpoint": lambda path: pyutils.load_checkpoint(nn.ReLU(), None, path),
 }
-
-
-@pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    for name in ("home", "here"):
-        (tmp_path / name).mkdir()
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.chdir(tmp_path / "here")
-    return tmp_path / "home"
 
 
 @pytest.mark.parametrize("kind", [str, Path])
