@@ -70,13 +70,15 @@ struct DistillationOptions {
         student_share(1 - args.beta),
         close_gap(args.inverse_temperature == args.teacher_inverse_temperature
                       ? 1 / args.inverse_temperature
-                      : 0) {}
+                      : 0),
+        is_lopsided(args.beta < 0.1 || args.beta > 0.9) {}
 
   V inverse_temperature;
   V teacher_inverse_temperature;
   V teacher_share;
   V student_share;
   V close_gap;  // rows whose maxima are nearer than this are compared logit by logit
+  bool is_lopsided;
 };
 
 // The normaliser of some logits, after any softcap.
@@ -150,10 +152,19 @@ PYUTILS_INLINE ClassPair<V> compare(const DistillationOptions<V>& options,
   if constexpr (D == Divergence::JensenShannon) {
     const V larger_share = where(student_leads, options.student_share, options.teacher_share);
     const V smaller_share = where(student_leads, options.teacher_share, options.student_share);
-    const V log_mixture =  // log(M / larger)
-        Math::log(larger_share + smaller_share * factor, smaller_share * factor_less_one);
-    pair.student_log = where(student_leads, V(0), log_ratio) - log_mixture;
-    pair.teacher_log = where(student_leads, -log_ratio, V(0)) - log_mixture;
+    // One logarithm gives both. It is of M over the larger probability, unless a share near 0 puts
+    // M next to the smaller one, whose log would then cancel.
+    V mixture = larger_share + smaller_share * factor, excess = smaller_share * factor_less_one;
+    V log_over_base = where(student_leads, V(0), log_ratio);  // the student's
+    if (options.is_lopsided) {
+      const auto from_smaller = larger_share < where(factor < V(0.5), factor, V(0.5));
+      mixture = where(from_smaller, mixture / factor, mixture);
+      excess = where(from_smaller, -larger_share * factor_less_one / factor, excess);
+      log_over_base = where(from_smaller, where(student_leads, log_ratio, V(0)), log_over_base);
+    }
+    const V log_mixture = Math::log(mixture, excess);
+    pair.student_log = log_over_base - log_mixture;
+    pair.teacher_log = where(log_over_base == V(0), -log_ratio, V(0)) - log_mixture;
   }
   return pair;
 }

@@ -82,8 +82,8 @@ struct Layout {
   bool is_dense;  // a vector's lanes are adjacent
 };
 
-// Gives one tensor's segments of a strip, after any softcap. Spare lanes hold -inf, which adds
-// nothing to any sum.
+// Gives one tensor's segments of a strip, after any softcap, which leaves -inf as it is. Spare
+// lanes hold -inf, which adds nothing to any sum.
 template <class V>
 class Reader {
  public:
@@ -109,8 +109,9 @@ class Reader {
   __attribute__((noinline, flatten)) void fill(int64_t first, int count) {
     const LogitOptions<V> options(args_);
     const auto put = [&](int k, const T* from, int lanes) {
-      const V capped = options.capped(load<V>(from, V::kLanes)).value;
-      store(buffer_ + k * V::kLanes, capped.first(lanes, V(-kInfinity<Scalar>)), V::kLanes);
+      const V logits = load<V>(from, V::kLanes), masked(-kInfinity<Scalar>);
+      const V capped = where(logits == masked, masked, options.capped(logits).value);
+      store(buffer_ + k * V::kLanes, capped.first(lanes, masked), V::kLanes);
     };
     const Strip<V> strip = strip_;
     const Layout<V> layout = layout_;
@@ -234,7 +235,8 @@ __attribute__((flatten)) void backward(const DistillationBackward& args, const S
         const V logit = vector_at<V>(x, k);
         const auto pair = compare<D, Math>(options, row, logit, vector_at<V>(y, k));
         V value = class_gradient<D>(row, pair) * scale;
-        if (args.softcap != 0) value = value * softcap_slope(logit, cap, inverse_cap);
+        if (args.softcap != 0)
+          value = value * softcap_slope(maximum(logit, -cap), cap, inverse_cap);
         values[k] = where(scale == V(0), V(0), value);
       }
     }

@@ -88,7 +88,7 @@ class Row {
     return words;
   }
 
-  // After any softcap. Lanes with no class get -inf, which adds nothing to any sum.
+  // After any softcap, which leaves -inf as it is. Lanes with no class get -inf too.
   PYUTILS_DEVICE void read(Window at, Words words, const Softcap<V>& softcap,
                            V (&values)[kLanes]) const {
     with_storage_type(dtype_, [&]<class T>(T) {
@@ -110,7 +110,9 @@ class Row {
     });
     if (!softcap.is_on()) return;
 #pragma unroll
-    for (int k = 0; k < kLanes; ++k) values[k] = at.has(k) ? softcap(values[k]) : values[k];
+    for (int k = 0; k < kLanes; ++k) {
+      values[k] = values[k] == -kInfinity<V> ? values[k] : softcap(values[k]);
+    }
   }
 
   PYUTILS_DEVICE void write(Window at, const V (&values)[kLanes]) const {
@@ -273,7 +275,10 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<V, 80>)
     }
     if (constants.softcap.is_on()) {
 #pragma unroll
-      for (int k = 0; k < kWindow<V>; ++k) values[k] *= constants.softcap.slope(logits.student[k]);
+      for (int k = 0; k < kWindow<V>; ++k) {
+        const V logit = logits.student[k];
+        values[k] *= logit == -kInfinity<V> ? V(0) : constants.softcap.slope(logit);
+      }
     }
     grad.write(at, values);
   });

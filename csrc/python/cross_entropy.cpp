@@ -46,10 +46,9 @@ bool is_contiguous(const DLTensor& tensor) {
 // Reads the tensors of one call. Each method returns false for a tensor that it cannot take.
 class Call {
  public:
-  bool read_logits(py::handle object, double softcap, Logits& args, bool is_read_only = true) {
+  bool read_logits(py::handle object, double softcap, Logits& args) {
     DLTensor logits;
-    if (!read_tensor(object.ptr(), logits, is_read_only)) return false;
-    if (logits.ndim < 2 || logits.ndim > 3) return false;
+    if (!read_tensor(object.ptr(), logits) || logits.ndim < 2 || logits.ndim > 3) return false;
     const std::optional<DType> dtype = floating_dtype(logits.dtype);
     if (!dtype || span_in_bytes(logits) == 0) return false;
     std::copy_n(logits.shape, logits.ndim, sizes_);
@@ -195,8 +194,7 @@ bool try_cross_entropy_backward(py::handle grad_logits, py::handle logits, py::h
                                 py::handle denominator, double softcap, bool skip_masked) {
   CrossEntropyBackward args{};
   Call call;
-  const bool in_place = logits.is_none();
-  if (!call.read_logits(in_place ? grad_logits : logits, softcap, args, !in_place)) return false;
+  if (!call.read_logits(logits.is_none() ? grad_logits : logits, softcap, args)) return false;
   const int64_t saved_shape[] = {4, args.rows};
   args.grad_loss_stride = !call.read_array(grad_loss, {}, args.grad_loss);
   if ((args.grad_loss_stride && !call.read_array(grad_loss, call.rows(), args.grad_loss)) ||

@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
-#include <torch/csrc/stable/c/shim.h>
 
 #include <array>
 #include <cstring>
@@ -173,7 +172,7 @@ ReaderShortcuts start_tensor_reader(py::object keys_of, uint64_t harmless, py::o
   return {true, forges_handles, key_set_offset.has_value()};
 }
 
-bool read_tensor(PyObject* object, DLTensor& result, bool is_read_only) {
+bool read_tensor(PyObject* object, DLTensor& result) {
   // The keys come first, as asking for them may run Python code.
   if (!is_ordinary(object) || !has_only_harmless_keys(object)) return false;
   Handle tensor(object);
@@ -188,8 +187,7 @@ bool read_tensor(PyObject* object, DLTensor& result, bool is_read_only) {
   result.shape = tensor.get(aoti_torch_get_sizes);
   result.strides = tensor.get(aoti_torch_get_strides);
   result.ndim = tensor.get(aoti_torch_get_dim);
-  result.data = is_read_only ? const_cast<void*>(tensor.get(torch_get_const_data_ptr))
-                             : tensor.get(aoti_torch_get_data_ptr);
+  result.data = tensor.get(aoti_torch_get_data_ptr);
   result.byte_offset = 0;
   if (!result.shape || !result.strides) return false;
   const int64_t span = span_in_bytes(result);

@@ -21,8 +21,7 @@ ReaderShortcuts start_tensor_reader(pybind11::object keys_of, uint64_t harmless_
 // False, with no Python error set, unless `object` is an ordinary strided Tensor or Parameter on
 // the CPU or CUDA, whose memory holds its values. On success `byte_offset` is 0. The result
 // borrows from the tensor, and its shape and strides last only until Python code runs again.
-// Unless `is_read_only`, a copy-on-write tensor gets its own memory first.
-bool read_tensor(PyObject* object, DLTensor& result, bool is_read_only = false);
+bool read_tensor(PyObject* object, DLTensor& result);
 
 // Starts to fetch what read_tensor will need. In a long list, cache misses are most of its time.
 void prefetch_tensor(PyObject* object);

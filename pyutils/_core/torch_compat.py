@@ -51,8 +51,8 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 # `torch.compiler.disable`, which imports dynamo only when the function is called.
 disable_dynamo = torch._disable_dynamo
 foreach_copy_ = torch._foreach_copy_
-# A clone that shares its memory until either side is written.
-copy_on_write = getattr(torch, "_lazy_clone", torch.clone)
+# Whether the backward pass that is running was told to retain its graph.
+retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
 # Takes a `torch.library.Library`'s kernels out of the dispatcher.
 destroy_library = operator.methodcaller("_destroy")
 

@@ -84,12 +84,13 @@ def _backward(ctx: Any, grad_loss: Tensor, *unused: Tensor) -> tuple[Tensor | No
             lambda x: fallback.loss(x, target, Weights(*weights), options), [logits], grad_loss
         )
         return autograd.for_first_input(ctx, grad)
-    grad, source = (logits.detach(), None) if ctx.inplace else (torch.empty_like(logits), logits)
+    inplace = ctx.inplace and not torch_compat.retains_graph()
+    grad, source = (logits.detach(), None) if inplace else (torch.empty_like(logits), logits)
     saved = (target, weights[0], coefficients, denominator)
     arguments = (grad, source, grad_loss, *saved, options.softcap, options.skip_masked)
     if not (path == native.DIRECT and native._C.try_cross_entropy_backward(*arguments)):
         backward_op(*arguments)
-    if ctx.inplace:
+    if inplace:
         torch.autograd.graph.increment_version(logits)
     return autograd.for_first_input(ctx, grad)
 

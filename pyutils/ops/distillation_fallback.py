@@ -34,6 +34,12 @@ def differentiate(
     return autograd.differentiate(function, [logits], grad_losses)[0]
 
 
+def _cap(logits: Tensor, softcap: float) -> Tensor:
+    """A masked class stays masked."""
+    capped = apply_softcap(logits, softcap)
+    return capped.masked_fill(logits.isneginf(), -math.inf) if softcap else capped
+
+
 def _log_probs(capped: Tensor, temperature: float) -> Tensor:
     # Subtracting first keeps the digits of logits that are far from zero.
     scaled = (capped - capped.detach().amax(-1, keepdim=True)) / temperature
@@ -51,8 +57,8 @@ def _textbook(
     """The losses by the textbook formula, which autograd can differentiate to any order."""
     if weight is not None:  # Masking the losses would let a skipped row's NaN into the gradient.
         logits, teacher = (torch.where(weight.unsqueeze(-1) != 0, x, 0) for x in (logits, teacher))
-    student, beta = apply_softcap(logits, options.softcap), options.beta
-    teacher = apply_softcap(teacher.to(student.dtype), options.teacher_softcap)
+    student, beta = _cap(logits, options.softcap), options.beta
+    teacher = _cap(teacher.to(student.dtype), options.teacher_softcap)
     log_p = _log_probs(student, options.temperature)
     log_t = _log_probs(teacher, options.teacher_temperature)
     if beta in (0, 1):
@@ -61,14 +67,14 @@ def _textbook(
     log_p, log_t = (x.clamp(min=torch.finfo(x.dtype).min) for x in (log_p, log_t))
     log_m = torch.logaddexp(log_p + math.log1p(-beta), log_t + math.log(beta))
     student_kl, teacher_kl = (_times(x.exp(), x - log_m).sum(-1) for x in (log_p, log_t))
-    return torch.lerp(student_kl, teacher_kl, beta)
+    return (1 - beta) * student_kl + beta * teacher_kl
 
 
 def _evaluate(logits: Tensor, teacher: Tensor, options: DistillationOptions) -> list[Tensor]:
     """The losses and their gradient, from the logits' differences as in the kernels."""
     beta, temperature, teacher_temperature, softcap, teacher_softcap = options
-    student = apply_softcap(logits, softcap)
-    teacher = apply_softcap(teacher.to(student.dtype), teacher_softcap)
+    student = _cap(logits, softcap)
+    teacher = _cap(teacher.to(student.dtype), teacher_softcap)
     log_p, log_t = _log_probs(student, temperature), _log_probs(teacher, teacher_temperature)
     ratio = log_p - log_t
     if temperature == teacher_temperature:
@@ -99,12 +105,16 @@ def _evaluate(logits: Tensor, teacher: Tensor, options: DistillationOptions) -> 
         far = below.exp_().mul_(smaller).add_(larger).log_()
         log_m = torch.where(excess > -0.5, excess.log1p(), far)
         to_p, to_t = (x.clamp(max=0).sub_(log_m) for x in (ratio, -ratio))
+        # With a share near 0, M is next to one side, whose log has cancelled.
+        for log, rest, away in ((to_p, beta, -ratio), (to_t, 1 - beta, ratio)):
+            if rest < 0.1:
+                torch.where(away < 80, away.expm1().mul_(rest).log1p_().neg_(), log, out=log)
         student_kl = _times(p, to_p).sub_(difference, alpha=beta).sum(-1)
         teacher_kl = _times(t, to_t).add_(difference, alpha=1 - beta).sum(-1)
-        losses = torch.lerp(student_kl, teacher_kl, beta)
+        losses = (1 - beta) * student_kl + beta * teacher_kl
         grad = _times(p, to_p - student_kl.unsqueeze(-1)).mul_(1 - beta)
     if softcap:
-        grad *= 1 - (student / softcap).square()
+        grad *= 1 - (student / softcap).clamp(min=-1).square()
     return [losses.clamp(min=0), grad.div_(temperature)]
 
 

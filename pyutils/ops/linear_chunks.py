@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyutils.ops.autograd import is_learned
 from pyutils.ops.logits import accumulator
+from pyutils.ops.native import on_huge_pages
 
 # Fewer rows than this leave a matmul waiting on memory.
 _FEWEST_ROWS = 256
@@ -115,7 +116,7 @@ def run(
     grad_input = input.new_empty(input.shape if plan.wants_input and kept is None else 0)
     grad_weight = input.new_empty(0, dtype=_weight_sum_dtype(layer, plan))
     grad_bias = _empty_bias_sum(layer, plan).zero_()
-    buffers = [each.input.new_empty(chunk_size, len(weight)) for each in layers]
+    buffers = [on_huge_pages(each.input.new_empty(chunk_size, len(weight))) for each in layers]
 
     for start in range(0, tokens, chunk_size):
         stop = min(start + chunk_size, tokens)
@@ -135,7 +136,7 @@ def run(
                 mask, zero = counted[rows].unsqueeze(1), input.new_zeros(())
                 features = torch.where(mask, features, zero, out=spare)
             if start == 0:
-                grad_weight = grad_weight.new_empty(weight.shape)
+                grad_weight = on_huge_pages(grad_weight.new_empty(weight.shape))
             _add_matmul(grad_weight, logits.T, features, is_first=start == 0)
         if plan.wants_bias:
             grad_bias += logits.sum(0)

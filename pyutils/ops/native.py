@@ -227,3 +227,10 @@ def choose_path(device: torch.device, *tensors: object, op: str) -> str:
     if is_eager() and shortcuts.direct_calls:
         return DIRECT if supports(device, op) else FALLBACK
     return OP if supports(device, op) and not transform_is_active() else FALLBACK
+
+
+def on_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
+    """Faulting in a large buffer page by page takes longer than filling it."""
+    if fresh.is_cpu and cpu_problem is None:
+        _C.prefer_huge_pages(fresh.data_ptr(), fresh.nbytes)
+    return fresh

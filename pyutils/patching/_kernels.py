@@ -78,9 +78,10 @@ def loss(logits: Tensor, target: Tensor, weight: Tensor | None = None, **options
     if not fits or (weight is not None and weight.dtype != dtype):
         raise Declined(UNUSUAL)
     if logits.requires_grad and torch.is_grad_enabled():
-        # Backward reads the logits, which torch lets a script overwrite before then. CUDA graphs
-        # manage their own storages, so those are not shared.
-        logits = or_decline(torch_compat.copy_on_write, logits) if logits.is_cpu else logits.clone()
+        # Backward reads the logits, which torch lets a script overwrite before then. The copy
+        # becomes the gradient, so it takes no more memory.
+        logits = native.on_huge_pages(torch.empty_like(logits)).copy_(logits)
+        options["inplace_backward"] = True
     return or_decline(cross_entropy, logits, target, weight, dtype=dtype, **options)
 
 

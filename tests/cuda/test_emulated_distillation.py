@@ -72,6 +72,18 @@ def test_masked_classes_large_logits_and_a_low_temperature(emulator, beta):
     Distillation(logits, teacher, beta, 0.04, 0.04).check(emulator)
 
 
+@pytest.mark.parametrize("beta", [1e-6, 0.9999])
+def test_a_beta_near_an_end_and_a_masked_class_under_a_softcap(emulator, beta):
+    logits, upstream = random_logits(2, 1, 2, 70), torch.ones(1, 2)
+    expected = Distillation(*logits[..., 1:], beta, softcap=30.0).in_float64(upstream)
+    logits[..., 0] = -math.inf
+    call, grad = Distillation(*logits, beta, softcap=30.0), torch.empty_like(logits[0])
+    torch.testing.assert_close(call.forward(emulator).double(), expected[0], rtol=1e-4, atol=0)
+    call.backward(emulator, upstream, grad)
+    assert (grad[..., 1:] - expected[1]).norm() < 1e-5 * expected[1].norm()
+    assert not grad[..., 0].any()
+
+
 @pytest.mark.parametrize("side", [0, 1])
 def test_a_row_with_no_softmax_spoils_no_other(emulator, side):
     logits = random_logits(2, 1, 4, 70)

@@ -143,6 +143,28 @@ def test_a_beta_next_to_an_end(device, backend, beta):
     check(*(30 * torch.randn(2, 12, 300, device=device)), beta=beta)
 
 
+@pytest.mark.parametrize("beta", [1e-8, 1e-4, 0.05, 0.9999])
+@pytest.mark.parametrize("distance", [1, 0.01])
+def test_a_beta_near_an_end_keeps_its_digits(device, backend, beta, distance):
+    student = torch.randn(8, 1000, device=device)
+    teacher = student + distance * torch.randn_like(student)
+    losses, grad = loss_and_grads(row_losses, [student], teacher, beta=beta)
+    exact_losses, exact_grad = in_float64(student, teacher, beta=beta)
+    assert_close(losses.double(), exact_losses, rtol=1e-4, atol=1e-14)
+    assert_rounded(grad, exact_grad, torch.float32, 128)
+
+
+@each_beta
+@pytest.mark.parametrize("caps", [(30, None), (None, 30), (30, 50)], ids=str)
+def test_a_softcap_leaves_a_masked_class_masked(device, backend, beta, caps):
+    logits = torch.tensor([[[2, 1, 0, -math.inf]], [[0, 2, 0, -math.inf]]], device=device)
+    options = {"beta": beta, "temperature": 8, "softcap": caps[0], "teacher_softcap": caps[1]}
+    losses, grad = loss_and_grads(row_losses, [logits[0]], logits[1], **options)
+    exact_losses, exact_grad = in_float64(*logits[..., :3], **options)
+    assert_close(losses.double(), exact_losses, rtol=1e-5, atol=0)
+    assert_close(grad.double(), torch.nn.functional.pad(exact_grad, (0, 1)), rtol=1e-5, atol=1e-8)
+
+
 @each_beta
 @pytest.mark.parametrize("mask", [-math.inf, torch.finfo(torch.float32).min])
 @pytest.mark.parametrize("classes", [6, 2500])

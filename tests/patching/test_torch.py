@@ -212,6 +212,22 @@ def test_logits_and_losses_may_be_overwritten_before_backward(edit, device):
     assert accelerated(assert_same(with_gradient(loss_of, logits))) == 1
 
 
+def test_the_logits_keep_their_own_memory():
+    logits, target = example()
+
+    def call():
+        leaf = logits.clone().requires_grad_()
+        viewed, resized = leaf * 1, leaf * 1
+        array = viewed.detach().numpy()
+        loss = F.cross_entropy(viewed, target) + F.cross_entropy(resized, target)
+        array -= array.max(1, keepdims=True)
+        loss.backward()
+        resized.detach().resize_(2 * logits.numel()).zero_()
+        return leaf.grad, viewed.detach(), array.copy()
+
+    assert accelerated(assert_same(call)) == 2
+
+
 def test_a_loss_can_be_differentiated_twice_over(device):
     logits, target = example(device)
 
