@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 import pyutils
+from support.memory import extra_peak_bytes
 from tests.patching.compare import accelerated, assert_same, kernels_run, with_gradient
 
 pytestmark = pytest.mark.usefixtures("known_torch", "any_size")
@@ -312,12 +313,10 @@ def test_code_that_the_compiler_skips_is_accelerated():
     assert accelerated(assert_same(with_gradient(compiled, logits))) == 1
 
 
-def test_the_logits_are_not_copied(handle):
-    logits, target = example()
-    logits = logits.requires_grad_() * 2
-    loss = F.cross_entropy(logits, target)
-    loss.backward(retain_graph=True)
-    assert torch._C._is_cow_tensor(loss.grad_fn.saved_tensors[0])
+def test_the_copy_of_the_logits_becomes_their_gradient(handle):
+    logits, target = torch.randn(64, 4096, requires_grad=True), torch.arange(64)
+    peak = extra_peak_bytes(lambda: torch.autograd.grad(F.cross_entropy(logits, target), logits))
+    assert peak < 1.1 * logits.nbytes
 
 
 def rows(dtype=torch.float32, device="cpu", trailing=()):
