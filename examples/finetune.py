@@ -4,7 +4,6 @@ Needs transformers and accelerate. The model is downloaded from the Hugging Face
 """
 
 import argparse
-import itertools
 import tempfile
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 import transformers
 from corpus import add_text_arguments, load_sentences
 
-LONGEST_SENTENCE, MASKED_LENGTH = 96, 128
+LONGEST_SENTENCE, LONGEST_PASSAGE = 96, 128
 
 
 class Report(transformers.TrainerCallback):
@@ -37,13 +36,13 @@ def main() -> None:
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    rows = tokenizer(sentences, truncation=True, max_length=LONGEST_SENTENCE)["input_ids"]
     if options.masked:
         model = transformers.AutoModelForMaskedLM.from_pretrained(options.model)
-        ids = list(itertools.chain(*rows))
-        rows = [ids[start : start + MASKED_LENGTH] for start in range(0, len(ids), MASKED_LENGTH)]
+        passages = [" ".join(sentences[start : start + 16]) for start in range(len(sentences))]
+        rows = tokenizer(passages, truncation=True, max_length=LONGEST_PASSAGE)["input_ids"]
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(options.model)
+        rows = tokenizer(sentences, truncation=True, max_length=LONGEST_SENTENCE)["input_ids"]
 
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
