@@ -61,8 +61,9 @@ def compare(
     (ours,) = (contender for contender in contenders if contender.role == "pyutils")
     seconds = {}
     for contender in contenders:
-        contender.run()
-        seconds[contender] = max(timer(contender.run, 1), 1e-7)
+        warm_up = wall_clock(contender.run, 1)
+        # A first call says little of a short job's time.
+        seconds[contender] = warm_up if warm_up > 2 else max(timer(contender.run, 1), 1e-7)
     calls = {contender: math.ceil(SECONDS_PER_TURN / each) for contender, each in seconds.items()}
     rounds = min(rounds, max(FEWEST_ROUNDS, int(SECONDS_PER_WORKLOAD / sum(seconds.values()))))
     samples: dict[Contender, list[float]] = {contender: [] for contender in contenders}

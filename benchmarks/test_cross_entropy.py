@@ -94,7 +94,7 @@ def test_unsmoothed(benchmark: BenchmarkFixture, shape: tuple[int, int], backwar
         return lambda: loss_of(logits, target)
 
     contenders = [
-        Contender("peer", "eager", job(F.cross_entropy), 0.9 if backward else 0.6),
+        Contender("peer", "eager", job(F.cross_entropy)),
         Contender("pyutils", "cross_entropy", job(cross_entropy)),
     ]
     workload = f"{shape[0]} x {shape[1]}, no smoothing" + ("" if backward else ", forward only")

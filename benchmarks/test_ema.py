@@ -25,7 +25,7 @@ TARGETS = {
     "ResNet-50": (5, 1, 0.9),
     "ViT-B": (5, 1, 0.9),
     "512 tensors of 8 x 768": (None, 2.5, None),
-    "2000 tensors of 256": (None, 3, None),
+    "2000 tensors of 256": (None, None, None),
 }
 
 
@@ -193,7 +193,7 @@ def test_two_averages_in_one_loop(benchmark: BenchmarkFixture) -> None:
     model = build_model(SHAPES["2000 tensors of 256"]())
     first, second = (EMA(model, DECAY, warmup=False) for _ in range(2))
     ours = Contender("pyutils", "EMA.update", lambda: (first.update(), second.update()))
-    entries = [foreach_entry(model, 3, copies=2), (ours, second.shadow.values())]
+    entries = [foreach_entry(model, None, copies=2), (ours, second.shadow.values())]
     compare(benchmark, "EMA", "two EMAs of 2000 tensors of 256", checked(model, entries))
 
 

@@ -102,13 +102,13 @@ def test_distillation(benchmark: BenchmarkFixture, name: str, beta: float) -> No
 
     expected = in_float32(eager, student, teacher)
     step = partial(checked_step, leaves=student, target=teacher, expected=expected)
-    torch.compiler.reset()
     contenders = [
         Contender("peer", "eager", step(eager)),
-        Contender("peer", "compiled", step(torch.compile(eager, dynamic=False))),
-        Contender("peer", "TRL", step(trl)),
         Contender("pyutils", "linear_distillation_loss", step(ours)),
         Contender("floor", "four matmuls", matmuls(*student, *teacher), 1 / 1.25),
     ]
+    if name == "JSD":  # These take minutes, so they run for one divergence.
+        contenders.append(Contender("peer", "compiled", step(torch.compile(eager, dynamic=False))))
+        contenders.append(Contender("peer", "TRL", step(trl)))
     workload = f"{sized(shape)}, {name}"
     compare(benchmark, "Linear + distillation", workload, contenders, rounds=3, memory_on="cpu")

@@ -1,6 +1,6 @@
 """The example scripts, with and without ``python -m pyutils run``, or with one line added.
 
-Each has its own process, and they take turns. Starting up and the first two steps are not timed.
+Each has its own process, and they take turns. Starting up and the first steps are not timed.
 """
 
 from collections.abc import Callable, Iterator
