@@ -16,7 +16,7 @@ from pyutils import LabelSmoothingCrossEntropy, cross_entropy, token_stats
 from pyutils.ops import native
 
 TORCH_HAS_HUGE_PAGES = os.environ.get("THP_MEM_ALLOC_ENABLE") == "1"
-LARGE = (3.5, None, None) if TORCH_HAS_HUGE_PAGES else (8, 2.3, 0.7)
+LARGE = (3.5, None, None) if TORCH_HAS_HUGE_PAGES else (8, 2.3, 0.8)
 # (rows, classes): the float32 targets over eager, compiled and the floor.
 TARGETS = {
     (128, 10): (1.3, None, None),

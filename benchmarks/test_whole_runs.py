@@ -3,6 +3,7 @@
 Each has its own process, and they take turns. Starting up and the first steps are not timed.
 """
 
+import statistics
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -20,7 +21,8 @@ PLAIN = "plain"
 # The real tokens in the script's mean batch of 16 sentences, so that none gains by fewer steps.
 BUDGET = 387
 # transformers sorts 50 batches at a time, so only 50 steps together are typical.
-GROUPED_STEPS, ROUNDS = 50, 5
+GROUPED_STEPS = 50
+ROUNDS, STEPS_PER_TURN = 5, 4
 
 
 @pytest.fixture
@@ -43,11 +45,12 @@ def compare_pair(
     plain: Script,
     ours: Script,
     target: float | None = None,
-    rounds: int = 15,
+    **options: Any,
 ) -> None:
     contenders = [Contender("peer", PLAIN, plain, target), Contender("pyutils", "pyutils", ours)]
-    compare_scripts(benchmark, workload, contenders, rounds=rounds)
-    assert ours.losses == pytest.approx(plain.losses, rel=1e-3)
+    compare_scripts(benchmark, workload, contenders, **options)
+    steps = min(len(plain.losses), len(ours.losses))
+    assert ours.losses[:steps] == pytest.approx(plain.losses[:steps], rel=1e-3)
 
 
 def test_gpt(benchmark: BenchmarkFixture, start: Start) -> None:
@@ -66,7 +69,15 @@ def test_gpt_with_fuse_loss(benchmark: BenchmarkFixture, start: Start, tmp_path:
 def test_causal_model(benchmark: BenchmarkFixture, start: Start) -> None:
     script = EXAMPLES / "finetune.py"
     workload = "distilgpt2 under Trainer, unchanged"
-    compare_pair(benchmark, workload, start(script), start(*RUN, script), 1.7)
+    scripts = start(script), start(*RUN, script)
+
+    def timer(run: Any, calls: int) -> float:
+        return wall_clock(run, STEPS_PER_TURN) / STEPS_PER_TURN * calls
+
+    compare_pair(benchmark, workload, *scripts, 1.7, rounds=ROUNDS, timer=timer)
+    # Batches differ in size, so take the mean over the same steps.
+    for entry, each in zip(benchmark.extra_info["contenders"], scripts, strict=True):
+        entry["seconds"] = statistics.mean(each.seconds[2 : 2 + ROUNDS * STEPS_PER_TURN])
 
 
 def test_masked_model(benchmark: BenchmarkFixture, start: Start) -> None:

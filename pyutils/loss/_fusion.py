@@ -20,7 +20,7 @@ from pyutils.loss._linear import linear_cross_entropy
 from pyutils.loss._projection import Projection
 from pyutils.loss._wrapping import unwrap_forward, wrap_forward
 
-FEWEST_LOGITS = 2**20
+FEWEST_LOGITS = 2**22
 _NO_LOSS = (
     "it computes no cross-entropy of its head's output. The loss must be computed inside its "
     "forward, so give it the labels, which Trainer's label_smoothing_factor and compute_loss_func "

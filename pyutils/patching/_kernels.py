@@ -14,7 +14,8 @@ from pyutils.ops import native
 from pyutils.patching._replacement import Declined
 
 # Below these sizes the library is as quick. A GPU must first have more to do than its host.
-MIN_CPU_LOGITS, MIN_CUDA_LOGITS, MIN_STRIDED_CLASSES = 1 << 16, 1 << 23, 16
+MIN_CPU_LOGITS, MIN_CUDA_LOGITS = 1 << 18, 1 << 23
+MIN_CLASSES, MIN_STRIDED_CLASSES = 128, 16
 MIN_TENSORS = 8
 # From this many classes on, it pays to fuse the head into the loss.
 LARGE_HEAD = 10_000
@@ -63,6 +64,8 @@ def loss(logits: Tensor, target: Tensor, weight: Tensor | None = None, **options
     is_image = logits.is_contiguous() and logits.shape[1] >= MIN_STRIDED_CLASSES
     if logits.stride(1) != 1 and not is_image:
         raise Declined(STRIDED)
+    if logits.stride(1) == 1 and logits.shape[1] < MIN_CLASSES:
+        raise Declined("too few classes to gain")
     if target.requires_grad or (weight is not None and weight.requires_grad):
         raise Declined("targets or class weights that need a gradient")
 

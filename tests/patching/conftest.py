@@ -8,7 +8,7 @@ from pyutils.patching import _kernels
 @pytest.fixture
 def any_size(monkeypatch):
     """Sends even the smallest calls to the kernels."""
-    for name in ("MIN_CPU_LOGITS", "MIN_CUDA_LOGITS", "MIN_STRIDED_CLASSES"):
+    for name in ("MIN_CPU_LOGITS", "MIN_CUDA_LOGITS", "MIN_CLASSES", "MIN_STRIDED_CLASSES"):
         monkeypatch.setattr(_kernels, name, 0)
     monkeypatch.setattr(_kernels, "MIN_TENSORS", 1)
 

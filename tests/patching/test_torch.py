@@ -213,6 +213,13 @@ def test_logits_and_losses_may_be_overwritten_before_backward(edit, device):
     assert accelerated(assert_same(with_gradient(loss_of, logits))) == 1
 
 
+def test_many_narrow_rows_are_left_to_torch(known_torch):
+    logits, target = torch.randn(30_000, 10), torch.randint(10, (30_000,))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pyutils.patching._kernels.MIN_CLASSES", 128)
+        assert "too few classes" in assert_same(lambda: F.cross_entropy(logits, target))
+
+
 def test_the_logits_keep_their_own_memory():
     logits, target = example()
 
