@@ -119,7 +119,10 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if (
+    if report.failed and may_lack_packages(item.config) and lacks_optional_package(report):
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), 1, "needs an optional package")
+    elif (
         report.skipped
         and item.config.getoption("--no-skips")
         and not lacks_optional_package(report)

@@ -83,6 +83,8 @@ def test_the_newest_release_is_recorded_in_full():
 
 @pytest.mark.parametrize("folder", stored(files.CASES))
 def test_stored_files_open_whole(folder, tmp_path):
+    if folder.name == "one_file_for_each_rank" and not torch.__version__.startswith("2.14"):
+        pytest.skip("it holds torch's own pickle of a DeviceMesh, which only torch 2.14 reads")
     _, check = files.CASES[folder.name]
     check(shutil.copytree(folder, tmp_path / "copy"))
 
