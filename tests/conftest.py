@@ -23,7 +23,7 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 OPTIONAL_PACKAGES = (
     *("accelerate", "lightning", "lmdb", "matplotlib", "peft", "safetensors", "sklearn"),
     *("tensorboard", "timm", "torchdata", "torchvision", "tqdm", "transformers"),
-    *("datasets", "diffusers", "sentencepiece", "torch_ema", "trl"),
+    *("datasets", "diffusers", "expecttest", "sentencepiece", "torch_ema", "trl"),
 )
 
 

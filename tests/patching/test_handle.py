@@ -15,7 +15,7 @@ from pyutils.patching._handle import REPLACEMENTS
 from pyutils.patching._replacement import fingerprint
 from tests.patching.compare import accelerated, kernels_run
 
-LOGITS, TARGET = torch.randn(8, 12_000), torch.arange(8)
+LOGITS, TARGET = torch.randn(8, 40_000), torch.arange(8)
 
 
 def loss_kernel_runs():
@@ -102,6 +102,7 @@ def write_timm(tmp_path, monkeypatch):
     def write(old, new):
         (folder := tmp_path / "timm" / "loss").mkdir(parents=True)
         (folder.parent / "__init__.py").write_text("__version__ = '99.0'")
+        (folder / "__init__.py").touch()
         (folder / "cross_entropy.py").write_text(real.__loader__.get_source(None).replace(old, new))
 
     yield write

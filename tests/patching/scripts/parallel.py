@@ -10,7 +10,7 @@ from torch_ema import ExponentialMovingAverage
 
 def train(wrap):
     torch.manual_seed(0)
-    model = wrap(nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)), nn.Linear(8, 4096)))
+    model = wrap(nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)), nn.Linear(8, 8192)))
     optimizer = torch.optim.SGD(model.parameters(), lr=2)
     average = ExponentialMovingAverage(model.parameters(), 0.5)
     torch.manual_seed(dist.get_rank())
