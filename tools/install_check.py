@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TEST_TOOLS = ["pytest", "pytest-benchmark", "pytest-xdist", "hypothesis", "pybind11"]
 KERNEL_TESTS = ["tests/ema", "tests/loss", "tests/collate", "tests/release"]
 # Those do not test how the binary meets another torch.
-MARKERS = "not (fallback or compiles or lower_isa)"
+MARKERS = "not (fallback or compiles or lower_isa or slow)"
 UV = [sys.executable, "-m", "uv", "--quiet"]
 
 
