@@ -22,8 +22,8 @@ test: $(VENV)/.built $(VENV)/.extra-test
 	$(PYTEST) $(ARGS)
 
 test-quick: $(VENV)/.built $(VENV)/.extra-test
-	$(PYTEST) -q -m "not (slow or compiles or lower_isa)" \
-		$(addprefix --ignore=tests/,cuda examples integrations) $(ARGS)
+	$(PYTEST) -q -m "not (slow or compiles or lower_isa or fallback)" \
+		$(addprefix tests/,loss ema meters) $(ARGS)
 
 # torch rounds differently with AVX-512. Where it uses AVX2 anyway, `make test` has covered this.
 test-avx2: $(VENV)/.built $(VENV)/.extra-test
