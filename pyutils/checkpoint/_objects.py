@@ -17,7 +17,7 @@ from pyutils._core.nested import KeyPath, leaves_by_path, map_by_path
 from pyutils._core.random_state import get_random_state, set_random_state
 from pyutils._core.ranks import get_world_size
 from pyutils._core.secrets import without_secrets
-from pyutils._core.sharding import is_dtensor, sharded_modules
+from pyutils._core.sharding import full_tensor, is_dtensor, sharded_modules
 from pyutils._core.state_dicts import load_state, with_live_secrets
 from pyutils._core.warnings import warn
 from pyutils._core.wrappers import match_names, strip_inner_wrappers, unwrap
@@ -476,8 +476,7 @@ def _without(state: Any, names: Iterable[str]) -> Any:
 @torch.no_grad()
 def _digests(values: Mapping[str, Any]) -> dict[str, str]:
     def gather(value: Any) -> Any:
-        is_sharded = is_dtensor(value) and not value.is_meta
-        return value.to(value.device_mesh.device_type).full_tensor() if is_sharded else value
+        return full_tensor(value) if is_dtensor(value) and not value.is_meta else value
 
     gathered = ((name, gather(value)) for name, value in values.items())
     return digests((name, value) for name, value in gathered if is_dense(value))

@@ -1,5 +1,6 @@
 """Inputs and checks that the tests of several losses share."""
 
+import pytest
 import torch
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
@@ -69,3 +70,15 @@ def roundings_of_torch(results, exact):
     """
     errors = [(x - e).abs().max() / e.abs().max() for x, e in zip(results, exact, strict=True)]
     return max(errors).item() / torch.finfo(results[0].dtype).eps + 3 / 2
+
+
+# For the logits (2, 1, 0, -1) and a teacher's (0, 2, 0, 1).
+known_distillations = pytest.mark.parametrize(
+    ("beta", "temperature", "loss", "grad"),
+    [
+        (0, 1, 0.840515, [0.561320, -0.373413, 0.004550, -0.192457]),
+        (1, 1, 1.040451, [0.652396, -0.470646, -0.085996, -0.095754]),
+        (0.5, 1, 0.206366, [0.123526, -0.091199, -0.007073, -0.025254]),
+        (0.25, 2, 0.047144, [0.027891, -0.014850, 0.000015, -0.013056]),
+    ],
+)

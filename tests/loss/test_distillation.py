@@ -17,7 +17,7 @@ from pyutils import distillation_loss
 from support.distillation import import_trl_loss, textbook_losses
 from support.memory import extra_peak_bytes
 from support.ranks import run_ranks
-from tests.loss.cases import VIEWS
+from tests.loss.cases import VIEWS, known_distillations
 from tests.loss.reference import DTYPES, assert_rounded, loss_and_grads
 from tests.versions import OP_ERROR
 
@@ -38,15 +38,7 @@ def check(student, teacher, roundings=32, **options):
     assert_rounded(grad, exact_grad, student.dtype, roundings, cancelled=terms)
 
 
-@pytest.mark.parametrize(
-    ("beta", "temperature", "loss", "grad"),
-    [
-        (0, 1, 0.840515, [0.561320, -0.373413, 0.004550, -0.192457]),
-        (1, 1, 1.040451, [0.652396, -0.470646, -0.085996, -0.095754]),
-        (0.5, 1, 0.206366, [0.123526, -0.091199, -0.007073, -0.025254]),
-        (0.25, 2, 0.047144, [0.027891, -0.014850, 0.000015, -0.013056]),
-    ],
-)
+@known_distillations
 def test_known_values(device, backend, beta, temperature, loss, grad):
     student = torch.tensor([2.0, 1, 0, -1], device=device, requires_grad=True)
     teacher = torch.tensor([0.0, 2, 0, 1], device=device, requires_grad=True)

@@ -17,7 +17,7 @@ from pyutils.ops.linear_chunks import ChunkPlan
 from support.distillation import textbook_losses
 from support.memory import extra_peak_bytes
 from support.ranks import run_ranks
-from tests.loss.cases import assert_opcheck, layer, matmul_flops
+from tests.loss.cases import assert_opcheck, known_distillations, layer, matmul_flops
 from tests.loss.reference import assert_rounded, loss_and_grads
 
 BETAS = pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])
@@ -73,15 +73,7 @@ def test_against_float64(device, backend, options, plan, rows, classes, weighted
         assert_rounded(ours, theirs, dtype, 64, cancelled=1.0)
 
 
-@pytest.mark.parametrize(
-    ("beta", "temperature", "loss", "grad"),
-    [
-        (0, 1, 0.840515, [0.561320, -0.373413, 0.004550, -0.192457]),
-        (1, 1, 1.040451, [0.652396, -0.470646, -0.085996, -0.095754]),
-        (0.5, 1, 0.206366, [0.123526, -0.091199, -0.007073, -0.025254]),
-        (0.25, 2, 0.047144, [0.027891, -0.014850, 0.000015, -0.013056]),
-    ],
-)
+@known_distillations
 def test_known_values(device, backend, beta, temperature, loss, grad):
     student, teacher = torch.tensor([[2.0, 1, 0, -1], [0, 2, 0, 1]], device=device)
     eye, options = torch.eye(4, device=device), {"beta": beta, "temperature": temperature}
