@@ -117,13 +117,19 @@ PYUTILS_INLINE DistilledRow<V> start_row(Softmax<V> student, Softmax<V> teacher)
           V(0)};
 }
 
+// 0 log(0) is 0.
+template <class V>
+PYUTILS_INLINE V times_log(V probability, V log) {
+  return probability * where(probability == V(0), V(0), log);
+}
+
 template <class V>
 struct ClassPair {
   V p;
-  V t;
-  V difference;   // p - t
-  V student_log;  // log(p/M)
-  V teacher_log;  // log(t/M)
+  V difference;    // p - t
+  V student_log;   // log(p/M)
+  V student_term;  // p log(p/M)
+  V teacher_term;  // t log(t/M)
 };
 
 // `student` and `teacher` are one class's logits, after any softcap.
@@ -135,44 +141,44 @@ PYUTILS_INLINE ClassPair<V> compare(const DistillationOptions<V>& options,
   // Subtracting close logits is exact. Distant ones would lose the digits that their maxima keep.
   const V gap = row.max - row.teacher_max;
   const V distance =
-      where(maximum(gap, -gap) < options.close_gap,
+      where(fabs(gap) < options.close_gap,
             ((student - teacher) - gap) * options.inverse_temperature, below - teacher_below);
-  const V unmasked_ratio = distance - row.log_total_ratio;
+  const V log_ratio = distance - row.log_total_ratio;  // NaN if both logits are -inf
 
-  // The smaller probability is the larger one times exp(-|log(p/t)|).
-  const auto student_leads = unmasked_ratio > V(0);
+  // The smaller probability is the larger one times a factor, whose log is kept finite.
+  const auto student_leads = log_ratio > V(0);
   const V larger = Math::exp(where(student_leads, below, teacher_below)) *
                    where(student_leads, row.inverse_total, row.teacher_inverse_total);
-  const V log_ratio = where(larger == V(0), V(0), unmasked_ratio);  // NaN if both are -inf
-  const auto [factor, factor_less_one] = Math::exp_and_expm1(-maximum(log_ratio, -log_ratio));
+  const V log_factor = maximum(-fabs(log_ratio), V(kLowest<float>));
+  const auto [factor, factor_less_one] = Math::exp_and_expm1(log_factor);
   const V smaller = larger * factor;
+  const V p = where(student_leads, larger, smaller), t = where(student_leads, smaller, larger);
+  const V difference = where(student_leads, -larger, larger) * factor_less_one;
 
-  ClassPair<V> pair{where(student_leads, larger, smaller), where(student_leads, smaller, larger),
-                    where(student_leads, -larger, larger) * factor_less_one, log_ratio, -log_ratio};
   if constexpr (D == Divergence::JensenShannon) {
     const V larger_share = where(student_leads, options.student_share, options.teacher_share);
     const V smaller_share = where(student_leads, options.teacher_share, options.student_share);
     // One logarithm gives both. It is of M over the larger probability, unless a share near 0 puts
     // M next to the smaller one, whose log would then cancel.
     V mixture = larger_share + smaller_share * factor, excess = smaller_share * factor_less_one;
-    V log_over_base = where(student_leads, V(0), log_ratio);  // the student's
+    V larger_log = V(0), smaller_log = log_factor;
     if (options.is_lopsided) {
       const auto from_smaller = larger_share < where(factor < V(0.5), factor, V(0.5));
       mixture = where(from_smaller, mixture / factor, mixture);
       excess = where(from_smaller, -larger_share * factor_less_one / factor, excess);
-      log_over_base = where(from_smaller, where(student_leads, log_ratio, V(0)), log_over_base);
+      larger_log = where(from_smaller, -log_factor, V(0));
+      smaller_log = where(from_smaller, V(0), log_factor);
     }
     const V log_mixture = Math::log(mixture, excess);
-    pair.student_log = log_over_base - log_mixture;
-    pair.teacher_log = where(log_over_base == V(0), -log_ratio, V(0)) - log_mixture;
+    larger_log = larger_log - log_mixture;
+    smaller_log = smaller_log - log_mixture;
+    const V larger_term = larger * larger_log, smaller_term = smaller * smaller_log;
+    return {p, difference, where(student_leads, larger_log, smaller_log),
+            where(student_leads, larger_term, smaller_term),
+            where(student_leads, smaller_term, larger_term)};
+  } else {
+    return {p, difference, log_ratio, times_log(p, log_ratio), times_log(t, -log_ratio)};
   }
-  return pair;
-}
-
-// 0 log(0) is 0.
-template <class V>
-PYUTILS_INLINE V times_log(V probability, V log) {
-  return probability * where(probability == V(0), V(0), log);
 }
 
 // Each KL(q|M) is summed as q log(q/M) - (q - M), which is never negative.
@@ -194,11 +200,11 @@ PYUTILS_INLINE void add_class(DivergenceSums<V>& sums, const DistillationOptions
                               const ClassPair<V>& pair) {
   if constexpr (D != Divergence::Forward) {
     const V excess = options.teacher_share * pair.difference;  // p - M
-    sums.student_kl = sums.student_kl + (times_log(pair.p, pair.student_log) - excess);
+    sums.student_kl = sums.student_kl + (pair.student_term - excess);
   }
   if constexpr (D != Divergence::Reverse) {
     const V shortfall = options.student_share * pair.difference;  // M - t
-    sums.teacher_kl = sums.teacher_kl + (times_log(pair.t, pair.teacher_log) + shortfall);
+    sums.teacher_kl = sums.teacher_kl + (pair.teacher_term + shortfall);
   }
   sums.residual = sums.residual + pair.difference;
 }

@@ -15,6 +15,7 @@
 namespace pyutils {
 
 using std::exp;
+using std::fabs;
 using std::log1p;
 using std::tanh;
 

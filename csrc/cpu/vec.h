@@ -77,6 +77,7 @@ struct Vec {
   friend PYUTILS_INLINE Vec where(Mask mask, Vec yes, Vec no) {
     return mask ? yes.lanes : no.lanes;
   }
+  friend PYUTILS_INLINE Vec fabs(Vec a) { return from_bits(a.bits() & ~Vec(-0.0).bits()); }
   // Gives `b` if either is NaN.
   friend PYUTILS_INLINE Vec maximum(Vec a, Vec b) {
     // GCC takes two instructions over the generic form when `a` is a constant.
