@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from benchmarks.harness import Contender, Job, compare
 from benchmarks.losses import checked_step, in_float32, matmuls, random_head, sized
 from pyutils import linear_cross_entropy, linear_distillation_loss, linear_token_stats
+from pyutils.ops import linear_chunks
 from support.distillation import textbook_losses
 
 Shape = tuple[int, int, int]  # tokens, width, classes
@@ -58,6 +60,28 @@ def test_loss(
         chunked = partial(F.linear_cross_entropy, options=torch.nn.LinearCrossEntropyOptions())
         contenders.append(Contender("peer", "chunked F.linear_cross_entropy", step(chunked)))
     compare(benchmark, "Linear + loss", sized(shape, dtype), contenders, rounds=5, memory_on="cpu")
+
+
+@pytest.mark.parametrize(
+    ("shortcut", "without"),
+    [
+        ("blocks of classes", {"_CLASSES_PER_THREAD": 2**30}),
+        ("huge pages", {"on_huge_pages": lambda tensor: tensor}),
+    ],
+    ids=["blocks", "huge pages"],
+)
+def test_shortcut(benchmark: BenchmarkFixture, shortcut: str, without: dict[str, object]) -> None:
+    shape = (256, 768, 50257)
+    step, _ = problem(shape, torch.float32, lambda x, w, y: F.cross_entropy(F.linear(x, w), y))
+    ours = step(linear_cross_entropy)
+
+    def slower() -> None:
+        with mock.patch.multiple(linear_chunks, **without):
+            ours()
+
+    contenders = [Contender("plain", "without", slower), Contender("pyutils", "with", ours)]
+    workload = f"{sized(shape)}: gain from {shortcut}"
+    compare(benchmark, "Linear + loss", workload, contenders, rounds=7)
 
 
 def test_token_stats(benchmark: BenchmarkFixture) -> None:

@@ -17,6 +17,8 @@ _MOST_LOGITS_ON_CPU = 2**25
 _MOST_LOGITS_ELSEWHERE = 2**28
 # Fewer logits than this are not worth a call to the fallback.
 _FEWEST_LOGITS = 2**15
+# On the CPU, float32 logits are made sooner a block of classes at a time, which stays in cache.
+_CLASSES_PER_THREAD = 512
 
 
 class Layer(NamedTuple):
@@ -154,10 +156,15 @@ def run(
 
 
 def _project(features: Tensor, layer: Layer, buffer: Tensor) -> Tensor:
-    out = buffer[: len(features)]
-    if layer.bias is None:
-        return torch.mm(features, layer.weight.T, out=out)
-    return torch.addmm(layer.bias, features, layer.weight.T, out=out)
+    out, (_, weight, bias) = buffer[: len(features)], layer
+    is_blocked = out.is_cpu and out.dtype == torch.float32
+    size = _CLASSES_PER_THREAD * torch.get_num_threads() if is_blocked else len(weight)
+    for block in (slice(start, start + size) for start in range(0, len(weight), size)):
+        if bias is None:
+            torch.mm(features, weight[block].T, out=out[:, block])
+        else:
+            torch.addmm(bias[block], features, weight[block].T, out=out[:, block])
+    return out
 
 
 def allocate(layer: Layer, plan: ChunkPlan) -> Gradients:
@@ -273,7 +280,7 @@ def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         return (grad * scale.view(1)).to(dtype)
     if grad.is_cpu:
         # Mixing dtypes would make a float32 temporary here.
-        return grad.mul_(scale).to(dtype)
+        return (grad if scale == 1 else grad.mul_(scale)).to(dtype)
     out = grad if grad.dtype == dtype else torch.empty_like(grad, dtype=dtype)
     return torch.mul(grad, scale.view(1), out=out)
 

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from pyutils import cross_entropy, linear_cross_entropy
+from pyutils.ops import linear_chunks
 from pyutils.ops.cross_entropy_fallback import Options
 from pyutils.ops.linear_chunks import ChunkPlan, _matmul_can_widen
 from support.memory import extra_peak_bytes
@@ -200,6 +201,22 @@ def test_backward_inside_autocast_keeps_the_precision_of_forward(device, backend
     loss = fused(*inputs, target)
     with torch.autocast(device, torch.bfloat16):
         assert_close(torch.autograd.grad(loss, inputs, create_graph=create_graph), expected)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_more_classes_than_a_block(backend, has_bias):
+    classes = 2 * linear_chunks._CLASSES_PER_THREAD * torch.get_num_threads() + 1
+    inputs = layer("cpu", (11,), 8, classes, torch.float32)[: 2 + has_bias]
+    target = torch.arange(classes - 11, classes)
+
+    def ours(input, weight, *rest):
+        bias = rest[0] if has_bias else None
+        return linear_cross_entropy(input, weight, rest[-1], linear_bias=bias, chunk_size=4)
+
+    def eager(*arguments):
+        return F.cross_entropy(F.linear(*arguments[:-1]), arguments[-1])
+
+    assert_close(*(loss_and_grads(function, inputs, target) for function in (ours, eager)))
 
 
 def test_needs_a_fifth_of_eager_memory(device, native_backend):
