@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,17 +11,12 @@ from torch.optim import Optimizer
 
 from pyutils._core.interpolate import can_resize, is_moment
 from pyutils._core.nested import KeyPath, leaves_by_path, map_by_path
-from pyutils._core.sharding import is_dtensor
-from pyutils._core.torch_compat import dtensor_locals, runs_step_hooks, tensor_version
+from pyutils._core.torch_compat import runs_step_hooks
 from pyutils._core.wrappers import strip_prefixes
 
 Shapes = Sequence[tuple[int, ...] | None]
 
 _PER_PARAMETER = ("params", "param_names")
-# The attribute in which a gradient keeps the version that it had at the last step.
-_APPLIED = "_pyutils_applied_version"
-# The optimizers that have the hook, with the steps that it has seen.
-_steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
 
 def parameters(optimizer: Any) -> Iterator[Any]:
@@ -51,7 +45,7 @@ def shapes_to_record(optimizer: Optimizer) -> Shapes | None:
     """Return the parameters' shapes, unless the optimizer's own state will show them."""
     if _has_moments_like_parameters(optimizer):
         return None
-    return [_shape(param) for param in parameters(optimizer)]
+    return [known_shape(param) for param in parameters(optimizer)]
 
 
 def load_optimizer(optimizer: Any, state: Any, shapes: Shapes | None = None) -> None:
@@ -145,67 +139,6 @@ def undo_by_reference(optimizer: Any) -> Callable[[], None]:
     return undo
 
 
-class PendingGradients:
-    """Tells the gradients that await a step from those that a step has left behind.
-
-    One that no step is known to have applied counts as pending.
-    """
-
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
-        is_hooked = isinstance(optimizer, Optimizer) and runs_step_hooks(optimizer)
-        self._stepped = [optimizer] if is_hooked else wrapped_optimizers(optimizer)
-        # The hook outlives this object, since a script may make a new one for each save.
-        for stepped in self._stepped:
-            if stepped not in _steps:
-                _steps[stepped] = 0
-                stepped.register_step_post_hook(_mark_applied)
-
-    def count_steps(self) -> int:
-        return sum(_steps[stepped] for stepped in self._stepped)
-
-    def find(self) -> dict[int, Tensor]:
-        """Return the pending gradients, by the index of their parameter."""
-        found = {
-            index: param.grad.detach()
-            for index, param in enumerate(parameters(self._optimizer))
-            if param.grad is not None and not _was_applied(param.grad)
-        }
-        # `zero_grad` may fill in zeros. Shards are not asked, since the ranks could disagree.
-        is_dense = all(not (is_dtensor(x) or x.is_sparse) for x in found.values())
-        return {} if is_dense and not any(x.any() for x in found.values()) else found
-
-    @torch.no_grad()
-    def replace(self, gradients: Mapping[int, Tensor]) -> None:
-        """Make ``gradients`` the pending ones. That of a parameter since resized is dropped."""
-        pending = self.find()
-        for index, param in enumerate(parameters(self._optimizer)):
-            if (saved := gradients.get(index)) is None or saved.shape != _shape(param):
-                if index in pending:
-                    param.grad = None
-            elif saved.is_sparse:
-                param.grad = saved.to(param.device)
-            else:
-                param.grad = torch.empty_like(param, dtype=param.grad_dtype).copy_(saved)
-
-
-def _mark_applied(optimizer: Optimizer, *_: object) -> None:
-    if not torch.compiler.is_compiling():
-        _steps[optimizer] = _steps.get(optimizer, 0) + 1
-        for param in parameters(optimizer):
-            if (gradient := param.grad) is not None:
-                setattr(gradient, _APPLIED, _writes_to(gradient))
-
-
-def _was_applied(gradient: Tensor) -> bool:
-    return getattr(gradient, _APPLIED, None) == _writes_to(gradient)
-
-
-def _writes_to(gradient: Tensor) -> int:
-    # FSDP2 accumulates into the shard, which the DTensor's own counter does not see.
-    return sum(map(tensor_version, (gradient, *dtensor_locals([gradient]))))
-
-
 def is_zero(item: object) -> bool:
     module = sys.modules.get("torch.distributed.optim")
     return isinstance(item, getattr(module, "ZeroRedundancyOptimizer", ()))
@@ -262,7 +195,7 @@ def _check_shapes(optimizer: Any, shapes: Shapes | None) -> None:
             continue
         moments = {key: tuple(v.shape) for key, v in state.items() if is_moment(key, v)}
         for key, moment in moments.items() or [(None, None)]:
-            old, new = recorded.get(index, moment if trusts_moments else None), _shape(param)
+            old, new = recorded.get(index, moment if trusts_moments else None), known_shape(param)
             if old is not None and new not in (None, old, moment):
                 if moment is None or not can_resize(old, tuple(param.shape)):
                     raise ValueError(
@@ -293,7 +226,7 @@ def _match_strides(optimizer: Any) -> None:
     for param, state in getattr(inner, "state", {}).items():
         if isinstance(param, Tensor) and isinstance(state, dict):
             for key, value in state.items():
-                is_alike = is_moment(key, value) and value.shape == _shape(param)
+                is_alike = is_moment(key, value) and value.shape == known_shape(param)
                 if is_alike and value.stride() != param.stride():
                     state[key] = torch.empty_like(param, dtype=value.dtype).copy_(value)
 
@@ -306,7 +239,7 @@ def _has_moments_like_parameters(optimizer: Any) -> bool:
     return is_fused or (is_torchs and type(inner) not in (torch.optim.Adafactor, torch.optim.LBFGS))
 
 
-def _shape(param: Any) -> tuple[int, ...] | None:
+def known_shape(param: Any) -> tuple[int, ...] | None:
     return None if torch.nn.parameter.is_lazy(param) else tuple(param.shape)
 
 

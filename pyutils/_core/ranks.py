@@ -78,13 +78,6 @@ def is_main_process() -> bool:
     return get_rank() == 0
 
 
-def gather_objects(
-    obj: T, group: Group = None, *, call: str = _UNNAMED, device: torch.device | None = None
-) -> list[T]:
-    """Return every rank's ``obj``, in rank order. Move any tensors in it to the CPU first."""
-    return gather_results(lambda: obj, group, call=call, device=device)
-
-
 def gather_results(
     step: Callable[[], T],
     group: Group = None,

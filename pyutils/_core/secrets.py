@@ -7,6 +7,7 @@ from typing import Any
 
 from pyutils._core.nested import Kind, children, classify, rebuild, with_fields
 
+_NAMESPACES = (argparse.Namespace, SimpleNamespace)
 # Matched against a name in snake case. `pad_token` and `checkpoint_key` are not among these.
 _SECRET_NAME = re.compile(
     r"(^|_)(password|passwd|passphrase|secret|credentials?|authorization|apikey)$|^token$"
@@ -34,7 +35,7 @@ def without_secrets(settings: Any, _name: object = "", _parents: tuple[int, ...]
     """
     if isinstance(settings, str):
         return _text_without_secrets(_name, settings)
-    is_namespace = isinstance(settings, (argparse.Namespace, SimpleNamespace))
+    is_namespace = isinstance(settings, _NAMESPACES)
     if not _parents and classify(settings) is Kind.LEAF:  # A script's own class of settings.
         is_namespace = hasattr(settings, "__dict__") and not callable(settings)
     items = vars(settings) if is_namespace else children(settings)
@@ -48,6 +49,26 @@ def without_secrets(settings: Any, _name: object = "", _parents: tuple[int, ...]
     if all(clean[key] is item for key, item in items.items()):
         return settings
     return with_fields(settings, clean) if is_namespace else rebuild(settings, clean)
+
+
+def with_live_secrets(saved: Any, live: Any) -> Any:
+    """Return saved settings, with the credentials of ``live`` where saving left placeholders."""
+    return _merge_secrets(saved, live, without_secrets(live))
+
+
+def _merge_secrets(saved: Any, live: Any, clean: Any) -> Any:
+    if clean is live:
+        return saved
+    if isinstance(live, str):
+        return live if clean is None or (isinstance(saved, str) and saved == clean) else saved
+    old, new, cleaned = (
+        dict(vars(x)) if isinstance(x, _NAMESPACES) else children(x) for x in (saved, live, clean)
+    )
+    if old is None or new is None or cleaned is None:
+        return saved
+    for key in old.keys() & new.keys():
+        old[key] = _merge_secrets(old[key], new[key], cleaned[key])
+    return with_fields(saved, old) if isinstance(saved, _NAMESPACES) else rebuild(saved, old)
 
 
 def _text_without_secrets(name: object, text: str) -> str | None:

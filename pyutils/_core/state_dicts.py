@@ -1,15 +1,11 @@
 """Putting saved state into models, whichever wrappers it was saved through."""
 
-from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
 
-from pyutils._core.nested import children, rebuild, with_fields
-from pyutils._core.secrets import without_secrets
 from pyutils._core.torch_compat import LAYER_VERSIONS
 from pyutils._core.wrappers import match_names, strip_prefixes
 
@@ -62,24 +58,3 @@ def _nothing_matched(state: Mapping[str, Any], model: nn.Module, result: Any) ->
     # Load hooks may have taken weights under other names, so the result has the last word.
     unexpected = getattr(result, "unexpected_keys", ())
     return len(unexpected) >= len(state) and state.keys().isdisjoint(model.state_dict())
-
-
-def with_live_secrets(saved: Any, live: Any) -> Any:
-    """Return saved settings, with the credentials of ``live`` where saving left placeholders."""
-    return _merge_secrets(saved, live, without_secrets(live))
-
-
-def _merge_secrets(saved: Any, live: Any, clean: Any) -> Any:
-    if clean is live:
-        return saved
-    if isinstance(live, str):
-        return live if clean is None or (isinstance(saved, str) and saved == clean) else saved
-    namespaces = (Namespace, SimpleNamespace)
-    old, new, cleaned = (
-        dict(vars(x)) if isinstance(x, namespaces) else children(x) for x in (saved, live, clean)
-    )
-    if old is None or new is None or cleaned is None:
-        return saved
-    for key in old.keys() & new.keys():
-        old[key] = _merge_secrets(old[key], new[key], cleaned[key])
-    return with_fields(saved, old) if isinstance(saved, namespaces) else rebuild(saved, old)

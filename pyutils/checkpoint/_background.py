@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pyutils._core.ranks import Group, Ranks, gather_objects, get_rank, get_world_size
+from pyutils._core.ranks import Group, Ranks, gather_results, get_rank, get_world_size
 from pyutils._core.torch_compat import group_timeout, store_prefix
 
 
@@ -145,7 +145,7 @@ def _new_gloo_group(like: Ranks) -> Group:
     try:
         with store_prefix(prefix):
             gloo: Any = dist.new_group(ranks, group_timeout(group), "gloo", **options)
-        gather_objects(None, gloo)  # Else one rank could close it while another still connects.
+        gather_results(lambda: None, gloo)  # Or a rank could close it while another connects.
     except RuntimeError as error:
         raise RuntimeError(
             f"Background saves need a gloo group, and making it failed: {error}\n"

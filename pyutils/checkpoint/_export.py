@@ -19,6 +19,7 @@ from pyutils.checkpoint import _catalog
 from pyutils.checkpoint._catalog import Entry
 from pyutils.checkpoint._format import NewerFormatError, Reader, Record, verify
 from pyutils.checkpoint._tensors import as_bytes, is_dense, snapshot, tied_names
+from pyutils.ema import read_average
 
 
 def export_weights(
@@ -200,10 +201,8 @@ def _read_stage(record: Record, directory: Path, name: str, ema: str | None) -> 
 
 def _averages(state: Any, weights: Mapping[str, Any], source: str) -> dict[str, Tensor]:
     """Return an EMA's averages under the model's names, in the model's dtypes."""
-    if isinstance(state, Mapping) and "shadows" in state:
-        raise ValueError(f"{source} is a PostHocEMA: give its snapshots to reconstruct_ema")
-    # timm's and torch's averages are copies of the model.
-    shadow = state.get("shadow", state) if isinstance(state, Mapping) else {}
+    has_names = isinstance(state, Mapping) and "shadow_params" not in state
+    shadow = read_average(state).weights if has_names else {}
     matches = match_names([key for key in shadow if isinstance(key, str)], weights)
     pairs = {name: (shadow[found], weights[name]) for name, found in matches.items()}
     pairs = {name: pair for name, pair in pairs.items() if isinstance(pair[0], Tensor)}

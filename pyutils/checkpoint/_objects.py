@@ -16,12 +16,13 @@ from pyutils._core.memory import is_oom_error
 from pyutils._core.nested import KeyPath, leaves_by_path, map_by_path
 from pyutils._core.random_state import get_random_state, set_random_state
 from pyutils._core.ranks import get_world_size
-from pyutils._core.secrets import without_secrets
+from pyutils._core.secrets import with_live_secrets, without_secrets
 from pyutils._core.sharding import full_tensor, is_dtensor, sharded_modules
-from pyutils._core.state_dicts import load_state, with_live_secrets
+from pyutils._core.state_dicts import load_state
 from pyutils._core.warnings import warn
 from pyutils._core.wrappers import match_names, strip_inner_wrappers, unwrap
 from pyutils.checkpoint._format import Reader, Record
+from pyutils.checkpoint._gradients import PendingGradients
 from pyutils.checkpoint._tensors import digests, is_dense, sharded_tensors, snapshot, tied_names
 
 Undo = Callable[[], None]
@@ -238,7 +239,7 @@ class Optim(Stateful):
     def __init__(self, name: str, item: Any, models: Mapping[str, nn.Module]) -> None:
         super().__init__(name, item)
         self._models = models
-        self.gradients = optimizers.PendingGradients(item)
+        self.gradients = PendingGradients(item)
 
     def state(self) -> Any:
         is_zero = optimizers.is_zero(self.item)

@@ -26,7 +26,7 @@ from pyutils.drop_in._loading import (
     load_from_url,
     require_entries,
 )
-from pyutils.ema import EMA
+from pyutils.ema import EMA, averaged_module
 
 _WEIGHTS, _COUNT = "model_ema", "model_ema_num_updates"
 
@@ -250,15 +250,9 @@ def _load_average(model_ema: Any, checkpoint: Checkpoint, source: object) -> Non
 
 
 def _averaged_copy(model_ema: Any) -> nn.Module:
-    if not isinstance(model_ema, nn.Module):
-        copy = getattr(model_ema, "ema", getattr(model_ema, "module", None))
-    elif [name for name, _ in model_ema.named_children()] == ["module"]:
-        copy = model_ema.module
-    else:
-        copy = model_ema
-    if not isinstance(copy, nn.Module):
+    if (copy := averaged_module(model_ema)) is None:
         raise TypeError(
             "model_ema must be a pyutils.EMA, one of timm's ModelEma classes or a module, "
             f"got {type(model_ema).__name__}"
         )
-    return unwrap(copy)
+    return copy

@@ -1,12 +1,11 @@
 """Moving averages of a model's weights."""
 
-from pyutils._core.applied import trained_weights as trained_weights
 from pyutils._core.pickling import alias_for_pickles
 from pyutils.ema._commands import add_commands as add_commands
 from pyutils.ema._ema import EMA
 from pyutils.ema._format import AverageFormat
 from pyutils.ema._model_tensors import ModelTensors as ModelTensors
-from pyutils.ema._model_tensors import Route as Route
+from pyutils.ema._model_tensors import Route
 from pyutils.ema._posthoc import PostHocEMA
 from pyutils.ema._reconstruct import reconstruct_ema
 from pyutils.ema._sources import averaged_module as averaged_module

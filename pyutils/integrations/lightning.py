@@ -13,9 +13,10 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, strategies
 from torch import Tensor
 
+from pyutils._core.applied import trained_weights
 from pyutils._core.warnings import warn
 from pyutils._core.wrappers import match_names
-from pyutils.ema import EMA, ModelTensors, holds, trained_weights
+from pyutils.ema import EMA, ModelTensors, holds
 from pyutils.integrations._averaging import ema_factory, is_applied, loss_scale
 
 __all__ = ["EMACallback"]

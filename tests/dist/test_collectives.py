@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pyutils import dist
-from pyutils._core.ranks import gather_objects, gather_results
+from pyutils._core.ranks import gather_results
 from support.ranks import rank_outcomes, run_ranks
 
 
@@ -16,7 +16,7 @@ class NeedsTwoArguments(Exception):
 
 def gather_unequal_objects():
     with torch.inference_mode():
-        return gather_objects("x" * 10_000 * dist.get_rank())
+        return gather_results(lambda: "x" * 10_000 * dist.get_rank())
 
 
 def fail_above_rank_zero():
@@ -35,15 +35,15 @@ def send_what_cannot_be_pickled():
             raise NeedsTwoArguments("this", "that")
 
     with pytest.raises(TypeError, match="pickle"):
-        gather_objects(threading.Lock() if dist.get_rank() == 1 else None)
+        gather_results(lambda: threading.Lock() if dist.get_rank() == 1 else None)
     with pytest.raises(Exception, match="this and that"):
         gather_results(step)
-    return gather_objects(dist.get_rank())
+    return gather_results(dist.get_rank)
 
 
 def test_without_a_group_the_object_comes_back_alone():
     lock = threading.Lock()
-    assert gather_objects(lock) == [lock]
+    assert gather_results(lambda: lock) == [lock]
 
 
 def test_every_rank_gets_every_object():

@@ -1,5 +1,7 @@
 """Inputs and checks that the tests of several losses share."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import strategies as st
@@ -48,7 +50,9 @@ def layer(device, rows=(11,), width=6, classes=17, dtype=torch.float64):
 
 
 def matmul_flops(run):
-    with FlopCounterMode(display=False) as counter:
+    counter = FlopCounterMode(display=False)
+    counter.mod_tracker = mock.MagicMock(parents={"Global"})  # whose hooks would read the logits
+    with counter:
         run()
     return counter.get_total_flops()
 

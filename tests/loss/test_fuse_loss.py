@@ -4,7 +4,6 @@ import copy
 import io
 import types
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -13,11 +12,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import pyutils
 from pyutils import fuse_loss
 from pyutils.loss import Fusion, _fusion
+from tests.loss.cases import matmul_flops
 
 pytestmark = pytest.mark.filterwarnings("error:fuse_loss")
 
@@ -300,14 +299,6 @@ def test_a_function_of_logits_that_were_changed_in_place_is_refused():
     with pytest.raises(RuntimeError, match="out of place"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         step(model)
-
-
-def matmul_flops(run):
-    counter = FlopCounterMode(display=False)
-    counter.mod_tracker = mock.MagicMock(parents={"Global"})  # whose hooks would read the logits
-    with counter:
-        run()
-    return counter.get_total_flops()
 
 
 @pytest.mark.usefixtures("may_warn")

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from pyutils._core.applied import trained_weights
 from pyutils._core.serialization import safe_torch_load, save_atomically
 from pyutils._core.sharding import full_tensor
 from pyutils._core.warnings import warn
 from pyutils._core.wrappers import unwrap
-from pyutils.ema import EMA, trained_weights
+from pyutils.ema import EMA
 from pyutils.integrations._averaging import ema_factory, is_applied, loss_scale
 
 if TYPE_CHECKING:
