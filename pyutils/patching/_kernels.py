@@ -12,6 +12,7 @@ from pyutils.ema import ema_update_
 from pyutils.loss import cross_entropy
 from pyutils.ops import native
 from pyutils.patching._replacement import Declined
+from pyutils.patching._report import TOO_SMALL
 
 # Below these sizes the library is as quick. A GPU must first have more to do than its host.
 MIN_CPU_LOGITS, MIN_CUDA_LOGITS = 1 << 18, 1 << 23
@@ -19,7 +20,6 @@ MIN_CLASSES, MIN_STRIDED_CLASSES = 128, 16
 MIN_TENSORS = 8
 # From this many classes on, it pays to fuse the head into the loss.
 LARGE_HEAD = 10_000
-TOO_SMALL = "too small to gain"
 TRACED = "under torch.compile, tracing or torch.func"
 SUBCLASS = "tensor subclasses"
 STRIDED = "a memory layout on which torch is as quick"

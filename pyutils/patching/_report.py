@@ -7,6 +7,7 @@ from collections import Counter
 from multiprocessing import util
 
 ACCELERATED = ""
+TOO_SMALL = "too small to gain"
 # By a call's name and the reason that it was left alone, or ACCELERATED.
 counts: Counter[tuple[str, str]] = Counter()
 notes: set[str] = set()

@@ -1,5 +1,6 @@
 """timm's two losses, and the two moving averages that loop over state dicts."""
 
+import functools
 import operator
 import weakref
 from itertools import chain
@@ -12,6 +13,7 @@ from pyutils._core.torch_compat import own_buffers, own_children, own_parameters
 from pyutils.patching import _kernels
 from pyutils.patching._kernels import UNUSUAL
 from pyutils.patching._replacement import Declined, Replacement
+from pyutils.patching._report import TOO_SMALL
 
 _NO_CLASS = -(2**63)  # timm ignores none, so that a target of -100 is an error
 # For each model: the dicts in which its layers keep things, what those held, and its state dict.
@@ -21,8 +23,8 @@ _reasons: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def _loss(x: Any, target: Any, is_soft: bool, smoothing: Any = 0.0) -> Tensor:
-    if _kernels.is_small(x):
-        raise Declined(_kernels.TOO_SMALL)
+    if _kernels.is_small(x):  # given by keyword
+        raise Declined(TOO_SMALL)
     are_tensors = torch.is_tensor(x) and torch.is_tensor(target)
     if not are_tensors or x.dim() != 2 or target.is_floating_point() != is_soft:
         raise Declined(UNUSUAL)
@@ -94,11 +96,12 @@ def _update(self: Any, model: nn.Module) -> None:
         raise
 
 
-_LOSSES, _AVERAGES = "timm.loss.cross_entropy", "timm.utils.model_ema"
+_of_loss = functools.partial(Replacement, "timm.loss.cross_entropy", is_small=_kernels.is_small)
+_AVERAGES = "timm.utils.model_ema"
 # The code is the same from 0.4.12 to 1.0.32.
 REPLACEMENTS = [
-    Replacement(_LOSSES, "LabelSmoothingCrossEntropy.forward", _label_smoothing, "f3ce2ac5"),
-    Replacement(_LOSSES, "SoftTargetCrossEntropy.forward", _soft_target, "bbcf64f3"),
+    _of_loss("LabelSmoothingCrossEntropy.forward", _label_smoothing, "f3ce2ac5"),
+    _of_loss("SoftTargetCrossEntropy.forward", _soft_target, "bbcf64f3"),
     Replacement(_AVERAGES, "ModelEma.update", _update, "9f3fb3f3"),
     Replacement(_AVERAGES, "ModelEmaV2.update", _update, "c85f467d", ("ModelEmaV2._update",)),
 ]

@@ -11,7 +11,7 @@ from pyutils._core import torch_compat
 from pyutils.collate import pad_sequence
 from pyutils.patching import _kernels
 from pyutils.patching._replacement import Declined
-from pyutils.patching._report import ACCELERATED, counts, notes
+from pyutils.patching._report import ACCELERATED, TOO_SMALL, counts, notes
 
 # Under `inference_mode` a call skips the autograd keys.
 _KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA")
@@ -44,7 +44,7 @@ def _pad_sequence(sequences: list[Tensor], *options: Any) -> Tensor:
 
 def _kernel(label: str, original: Any, function: Any, is_small: Any) -> Callable[..., Tensor]:
     def kernel(keys: Any, *args: Any) -> Tensor:
-        outcome = _kernels.TOO_SMALL  # the usual reason, so it costs no exception
+        outcome = TOO_SMALL  # the usual reason, so it costs no exception
         if not is_small(args[0]):
             try:
                 result, outcome = function(*args), ACCELERATED
