@@ -1,10 +1,4 @@
-"""The files of a post-hoc EMA's directory, each a dict written by ``torch.save``.
-
-- ``snapshot-<time>-<checksum>.pt``: the averages of each width, and the model's buffers.
-- ``untracked-<digest>.pt``: parameters with no average, written again only when they change.
-  Format 1 kept them in ``frozen.pt`` and ``excluded.pt``.
-- ``abandoned-<number>/``: snapshots that do not lead up to the present run.
-"""
+"""The files of a post-hoc EMA's directory. docs/ema.md describes them."""
 
 import hashlib
 import itertools
