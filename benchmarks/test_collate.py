@@ -232,7 +232,7 @@ def test_sampler(benchmark: BenchmarkFixture, pack: bool, budget: int) -> None:
         Contender("pyutils", "TokenBatchSampler", plan_and_iterate),
     ]
     workload = f"An epoch of a million lengths, {'packed' if pack else 'padded'} to {budget}"
-    compare(benchmark, SUBJECT, workload.format(*lengths), contenders, rounds=7)
+    compare(benchmark, SUBJECT, workload, contenders, rounds=7)
 
 
 def test_lengths_from_a_column(benchmark: BenchmarkFixture) -> None:
@@ -291,10 +291,8 @@ def test_audio_features(benchmark: BenchmarkFixture) -> None:
     compare(benchmark, SUBJECT, "32 float rows of (200 to 1500) x 80", contenders)
 
 
-@pytest.mark.parametrize("lengths", [(8, 128), (16, 512)], ids=str)
-def test_data_loader(benchmark: BenchmarkFixture, lengths: tuple[int, int]) -> None:
-    """The short rows go through the pipe, and the long ones through shared memory."""
-    dataset = token_dicts(64, *lengths)
+def test_data_loader(benchmark: BenchmarkFixture) -> None:
+    dataset = token_dicts(64, 16, 512)
     expected = plain_collate(dataset)
 
     def endless_batches() -> Iterator[list[int]]:
@@ -320,5 +318,5 @@ def test_data_loader(benchmark: BenchmarkFixture, lengths: tuple[int, int]) -> N
         contender("peer", "torch's pad_sequence", torch_collate, 2.5),
         contender("pyutils", "collate_fn", collate_fn),
     ]
-    workload = "100 batches through a DataLoader worker, 64 dicts of 4 rows of {} to {}"
-    compare(benchmark, SUBJECT, workload.format(*lengths), contenders, rounds=7)
+    workload = "100 batches of 64 dicts through a DataLoader worker"
+    compare(benchmark, SUBJECT, workload, contenders, rounds=7)

@@ -1,6 +1,9 @@
-"""Outputs that a DataLoader worker hands over as bytes, or with one file descriptor for all."""
+"""Outputs that a DataLoader worker hands over with one file descriptor for the whole batch.
 
-import ctypes
+Bytes through the queue's pipe would be quicker for a small batch. But a worker that is blocked on
+a full pipe never exits once its parent has been killed.
+"""
+
 import math
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -17,8 +20,6 @@ from pyutils.ops import columns
 _ALIGNMENT = 64
 # A field under this share of the buffer is copied out on arrival, so that keeping it is cheap.
 _SMALL_SHARE = 1 / 8
-# Up to this size, a batch goes through the pipe in less time than a descriptor takes to pass.
-_MOST_PIPED_BYTES = 512 << 10
 
 Writer = Callable[[Tensor], object]
 
@@ -28,13 +29,7 @@ def _send(storage: UntypedStorage) -> Any:
     buffer = getattr(storage, "slice_of", None)
     if buffer is None or not 0 <= (start := storage.data_ptr() - buffer.data_ptr()) < len(buffer):
         return reduce_storage(storage)
-    if not buffer.is_shared():
-        return _from_bytes, (ctypes.string_at(storage.data_ptr(), len(storage)),)
     return _receive, (buffer, start, start + len(storage))
-
-
-def _from_bytes(data: bytes) -> UntypedStorage:
-    return UntypedStorage.from_buffer(data, dtype=torch.uint8)
 
 
 def _receive(buffer: Any, start: int, stop: int) -> UntypedStorage:
@@ -62,12 +57,9 @@ class SharedBatch:
         if not self._slots:
             return
         ForkingPickler.register(UntypedStorage, _send)  # in this worker only
-        if self._bytes <= _MOST_PIPED_BYTES:
-            buffer = UntypedStorage(self._bytes, device="cpu")
-        else:
-            buffer = torch_compat.new_shared_storage(self._bytes)
-            if direct:
-                columns.map_pages(buffer)
+        buffer = torch_compat.new_shared_storage(self._bytes)
+        if direct:
+            columns.map_pages(buffer)
         for tensor, place, shape, write in self._slots:
             storage = buffer[place]  # one of its own, so that saving a field saves no other
             storage.slice_of = buffer

@@ -12,7 +12,6 @@ from torch import tensor
 from torch.utils.data import DataLoader
 
 from pyutils import PadCollator, collate_fn
-from pyutils.collate import _shared_memory
 from pyutils.ops import native
 from tests.collate.reference import assert_same
 
@@ -23,13 +22,6 @@ COLLATOR = PadCollator({"ids": -1}, padding_side="left", lengths={"ids": "n"}, m
 def worker_backend(request, monkeypatch):
     monkeypatch.setattr(native, "backend", request.param)
     monkeypatch.setenv("PYUTILS_BACKEND", request.param)
-
-
-@pytest.fixture(params=["pipe", "shared memory"])
-def handover(request, monkeypatch):
-    """Sends the small batches of these tests each way. Only a forked worker inherits it."""
-    if request.param == "shared memory":
-        monkeypatch.setattr(_shared_memory, "_MOST_PIPED_BYTES", 0)
 
 
 def make_sample(n):
@@ -67,13 +59,13 @@ def load(samples, collate, batch_size=2, **options):
 
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
-def test_a_worker_pipes_a_small_batch_and_shares_a_large_one(worker_backend, start_method):
-    samples = [make_sample(n) for n in (3, 0, 1, 20_000)]
+def test_a_worker_writes_the_same_batch_into_shared_memory(worker_backend, start_method):
+    samples = [make_sample(n) for n in (3, 0, 1, 4)]
     results = load(samples, collate_both_ways, multiprocessing_context=start_method)
     for (batches, shared), start in zip(results, (0, 2), strict=True):
         expected, shared_here = collate_both_ways(samples[start : start + 2])
         assert_same(batches, expected)
-        assert set(shared) == {start == 2} and not any(shared_here)
+        assert all(shared) and not any(shared_here)
         for batch in batches:
             assert all(t.untyped_storage().nbytes() == t.nbytes for t in tensors_in(batch))
             assert all(t.data_ptr() % 64 == 0 for t in tensors_in(batch))
@@ -83,7 +75,7 @@ def test_a_worker_pipes_a_small_batch_and_shares_a_large_one(worker_backend, sta
 
 
 def test_sharing_by_file_name(worker_backend):
-    samples = [make_sample(n) for n in (20_000, 1)]
+    samples = [make_sample(n) for n in (3, 1)]
 
     def share_by_name(worker):
         torch.multiprocessing.set_sharing_strategy("file_system")
@@ -99,19 +91,18 @@ def count_shared_descriptors():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("collate", [collate_fn, PadCollator()], ids=["collate_fn", "PadCollator"])
-@pytest.mark.parametrize(("length", "descriptors"), [(9, 0), (20_000, 1)])
-def test_descriptors_for_each_batch(worker_backend, collate, length, descriptors):
+def test_one_descriptor_for_each_batch(worker_backend, collate):
     dtypes = [torch.int64, torch.float32]
-    samples = [{k: torch.ones(length + n, dtype=dtypes[k % 2]) for k in range(4)} for n in range(6)]
+    samples = [{k: torch.ones(n, dtype=dtypes[k % 2]) for k in range(4)} for n in range(9, 15)]
     gc.collect()
     before = count_shared_descriptors()
     batches = load(samples, collate, multiprocessing_context="fork")
-    assert (len(batches), count_shared_descriptors() - before) == (3, 3 * descriptors)
+    assert count_shared_descriptors() - before == len(batches) == 3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("collate", [collate_fn, PadCollator()], ids=["collate_fn", "PadCollator"])
-def test_a_small_field_that_is_saved_or_kept_holds_no_other(worker_backend, handover, collate):
+def test_a_small_field_that_is_saved_or_kept_holds_no_other(worker_backend, collate):
     samples = [{"ids": torch.arange(2000), "label": n} for n in range(8)]
     gc.collect()
     before = count_shared_descriptors()
@@ -121,7 +112,7 @@ def test_a_small_field_that_is_saved_or_kept_holds_no_other(worker_backend, hand
     assert count_shared_descriptors() == before
 
 
-def test_a_batch_that_is_changed_in_the_worker_arrives_changed(worker_backend, handover):
+def test_a_batch_that_is_changed_in_the_worker_arrives_changed(worker_backend):
     def collate(samples):
         batch = collate_fn(samples)
         batch["a"].add_(1)
@@ -138,7 +129,7 @@ class Clips(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         item = collate_fn([{"frames": torch.ones(n)} for n in (1, index)], cat_tensors=True)
-        item["was_shared"] = hasattr(item["frames"].untyped_storage(), "slice_of")
+        item["was_shared"] = is_in_shared_memory(item["frames"])
         return item
 
 
