@@ -280,7 +280,7 @@ def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         return (grad * scale.view(1)).to(dtype)
     if grad.is_cpu:
         # Mixing dtypes would make a float32 temporary here.
-        return (grad if scale == 1 else grad.mul_(scale)).to(dtype)
+        return grad.mul_(scale).to(dtype)
     out = grad if grad.dtype == dtype else torch.empty_like(grad, dtype=dtype)
     return torch.mul(grad, scale.view(1), out=out)
 

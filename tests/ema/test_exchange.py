@@ -10,7 +10,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 
 from pyutils import EMA
-from pyutils.ema import trained_weights
+from pyutils._core.applied import trained_weights
 from tests.ema.models import (
     constant,
     convnet,

@@ -219,6 +219,19 @@ def test_more_classes_than_a_block(backend, has_bias):
     assert_close(*(loss_and_grads(function, inputs, target) for function in (ours, eager)))
 
 
+def test_a_traced_backward_does_not_keep_its_first_upstream_gradient(backend):
+    inputs = [x.requires_grad_() for x in layer("cpu", dtype=torch.float32)]
+    target = torch.arange(11)
+
+    def step(input, weight, bias, scale):
+        return torch.autograd.grad(fused(input, weight, bias, target), (input, weight), scale)
+
+    traced, scale = make_fx(step)(*inputs, torch.tensor(1.0)), torch.tensor(3.0)
+    with torch.no_grad():
+        found = traced(*inputs, scale)
+    assert_close(found, torch.autograd.grad(unfused(*inputs, target), inputs[:2], scale))
+
+
 def test_needs_a_fifth_of_eager_memory(device, native_backend):
     inputs = layer(device, (2048,), 32, 2000, torch.float32)
     target = torch.randint(2000, (2048,), device=device)
