@@ -51,6 +51,7 @@ def compare(
     contenders: Sequence[Contender],
     *,
     rounds: int = 15,
+    time_limit: float = SECONDS_PER_WORKLOAD,
     timer: Timer = wall_clock,
     memory_on: str | None = None,
 ) -> None:
@@ -65,7 +66,7 @@ def compare(
         # A first call says little of a short job's time.
         seconds[contender] = warm_up if warm_up > 2 else max(timer(contender.run, 1), 1e-7)
     calls = {contender: math.ceil(SECONDS_PER_TURN / each) for contender, each in seconds.items()}
-    rounds = min(rounds, max(FEWEST_ROUNDS, int(SECONDS_PER_WORKLOAD / sum(seconds.values()))))
+    rounds = min(rounds, max(FEWEST_ROUNDS, int(time_limit / sum(seconds.values()))))
     samples: dict[Contender, list[float]] = {contender: [] for contender in contenders}
 
     def take_turn(contender: Contender) -> None:

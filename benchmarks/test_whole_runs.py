@@ -23,6 +23,8 @@ BUDGET = 387
 # transformers sorts 50 batches at a time, so only 50 steps together are typical.
 GROUPED_STEPS = 50
 ROUNDS, STEPS_PER_TURN = 5, 4
+# One short step varies by a tenth or more, so its median needs many.
+SHORT_STEPS = {"rounds": 60, "time_limit": 90}
 
 
 @pytest.fixture
@@ -56,14 +58,14 @@ def compare_pair(
 def test_gpt(benchmark: BenchmarkFixture, start: Start) -> None:
     script = EXAMPLES / "demo.py"
     workload = "a hand-written GPT, unchanged"
-    compare_pair(benchmark, workload, start(script), start(*RUN, script), 1.6)
+    compare_pair(benchmark, workload, start(script), start(*RUN, script), 1.6, **SHORT_STEPS)
 
 
 def test_gpt_with_fuse_loss(benchmark: BenchmarkFixture, start: Start, tmp_path: Path) -> None:
     line = "import pyutils; pyutils.fuse_loss(model, head=model.head)"
     fused = start(with_line("demo.py", line, "optimizer = ", tmp_path))
     workload = "a hand-written GPT, with fuse_loss"
-    compare_pair(benchmark, workload, start(EXAMPLES / "demo.py"), fused, 1.8)
+    compare_pair(benchmark, workload, start(EXAMPLES / "demo.py"), fused, 1.8, **SHORT_STEPS)
 
 
 def test_causal_model(benchmark: BenchmarkFixture, start: Start) -> None:
@@ -90,7 +92,7 @@ def test_masked_model(benchmark: BenchmarkFixture, start: Start) -> None:
 def test_vision_model(benchmark: BenchmarkFixture, start: Start) -> None:
     script = EXAMPLES / "image_classifier.py"
     workload = "a small vision model, unchanged"
-    compare_pair(benchmark, workload, start(script), start(*RUN, script), 1, rounds=20)
+    compare_pair(benchmark, workload, start(script), start(*RUN, script), 1, **SHORT_STEPS)
 
 
 def test_distillation(benchmark: BenchmarkFixture, start: Start) -> None:
