@@ -23,8 +23,9 @@ BUDGET = 387
 # transformers sorts 50 batches at a time, so only 50 steps together are typical.
 GROUPED_STEPS = 50
 ROUNDS, STEPS_PER_TURN = 5, 4
-# One short step varies by a tenth or more, so its median needs many.
-SHORT_STEPS = {"rounds": 60, "time_limit": 90}
+# One short step varies by a tenth or more, so its median needs many. Many more would let
+# training amplify rounding until no two runs' losses agree.
+SHORT_STEPS = {"rounds": 30, "time_limit": 90}
 
 
 @pytest.fixture
