@@ -33,8 +33,8 @@ class Replacement(NamedTuple):
     covers: tuple[str, ...] = ()
     # If so, `function` takes the library's function first, and returns a result and an outcome.
     calls_library: bool = False
-    # Tests the argument after `self`. It spares the usual small call the cost of an exception.
-    is_small: Callable[[Any], bool] | None = None
+    # Takes the same arguments. It spares the usual small call the cost of an exception.
+    is_small: Callable[..., bool] | None = None
 
     def install(self, module: ModuleType, undo: ExitStack) -> None:
         library = self.module.partition(".")[0]
@@ -67,7 +67,7 @@ class Replacement(NamedTuple):
                 setattr(owner, name, original)
 
     def _attempt(self, label: str, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.is_small and len(args) > 1 and self.is_small(args[1]):
+        if self.is_small and self.is_small(*args, **kwargs):
             counts[label, TOO_SMALL] += 1
             return original(*args, **kwargs)
         args = [*map(_rereadable, args)]

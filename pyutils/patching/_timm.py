@@ -13,7 +13,6 @@ from pyutils._core.torch_compat import own_buffers, own_children, own_parameters
 from pyutils.patching import _kernels
 from pyutils.patching._kernels import UNUSUAL
 from pyutils.patching._replacement import Declined, Replacement
-from pyutils.patching._report import TOO_SMALL
 
 _NO_CLASS = -(2**63)  # timm ignores none, so that a target of -100 is an error
 # For each model: the dicts in which its layers keep things, what those held, and its state dict.
@@ -22,9 +21,11 @@ _states: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 _reasons: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
+def _is_small(self: Any, x: Any, target: Any) -> bool:
+    return _kernels.is_small(x)
+
+
 def _loss(x: Any, target: Any, is_soft: bool, smoothing: Any = 0.0) -> Tensor:
-    if _kernels.is_small(x):  # given by keyword
-        raise Declined(TOO_SMALL)
     are_tensors = torch.is_tensor(x) and torch.is_tensor(target)
     if not are_tensors or x.dim() != 2 or target.is_floating_point() != is_soft:
         raise Declined(UNUSUAL)
@@ -96,7 +97,7 @@ def _update(self: Any, model: nn.Module) -> None:
         raise
 
 
-_of_loss = functools.partial(Replacement, "timm.loss.cross_entropy", is_small=_kernels.is_small)
+_of_loss = functools.partial(Replacement, "timm.loss.cross_entropy", is_small=_is_small)
 _AVERAGES = "timm.utils.model_ema"
 # The code is the same from 0.4.12 to 1.0.32.
 REPLACEMENTS = [
